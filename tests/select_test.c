@@ -83,6 +83,7 @@ static void every_valid_call_gets_the_cheapest_row(void **state) {
     (void)state;
     aw_facts older = recorded_h100; /* as small as a T4 */
     older.compute_capability = 75;
+    older.matrix_types = 0;
     older.processors = 40;
     older.shared_bytes = 64 * 1024;
     older.hopper = false;

@@ -11,7 +11,8 @@
     AW_PER_TYPE(X, direct, direct_several)                                                         \
     AW_PER_TYPE(X, columns, columns)                                                               \
     AW_PER_TYPE(X, columns, columns_several)                                                       \
-    AW_PER_TYPE(X, tiled, tiled)                                                                   \
+    AW_PER_TYPE(X, tiled, tiled_fma)                                                               \
+    AW_PER_HALF_TYPE(X, tiled, tiled)                                                              \
     AW_PER_HALF_TYPE(X, tiled, tiled_large)                                                        \
     AW_PER_TYPE(X, simt, simt)                                                                     \
     AW_PER_TYPE(X, pack, pack)                                                                     \

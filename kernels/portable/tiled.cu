@@ -11,7 +11,7 @@
 
 namespace aw {
 
-template <typename T, int kTokens> struct Tiled {
+template <typename T, int kTokens, typename Sums> struct Tiled {
     static constexpr int kSize = Chunk<T>::kSize;
     static constexpr int kWeightRows = 2 * kTokens;
     static constexpr int kStagedRows = kTokens + kWeightRows;
@@ -28,7 +28,6 @@ template <typename T, int kTokens> struct Tiled {
     static_assert(kRowWarps * kColumnWarps == kBlockWarps, "warps must fill the tile");
     static_assert(kTokens % kPassRows == 0, "a pass must stay inside one operand");
 
-    using Sums = Tile16<T>;
     using Stage = StagedRow[kStagedRows];
     using Band = float[16 * kRowWarps][kWeightRows + 8]; // one row of tiles from each warp
     static_assert(sizeof(Band) <= 2 * sizeof(Stage), "a band lies over the stages");
@@ -268,18 +267,22 @@ template <typename T, int kTokens> struct Tiled {
     }
 };
 
+template <typename T> __device__ void tiled_fma(const aw_product_args &args) {
+    Tiled<T, AW_SMALL_TOKENS, FmaTile<T>>::run(args);
+}
+
 template <typename T> __device__ void tiled(const aw_product_args &args) {
-    Tiled<T, AW_SMALL_TOKENS>::run(args);
+    Tiled<T, AW_SMALL_TOKENS, Tile16<T>>::run(args);
 }
 
 template <typename T> __device__ void tiled_large(const aw_product_args &args) {
-    Tiled<T, AW_LARGE_TOKENS>::run(args);
+    Tiled<T, AW_LARGE_TOKENS, Tile16<T>>::run(args);
 }
 
 } // namespace aw
 
+AW_ENTRY_PER_TYPE(tiled_fma, aw_product_args, 2)
 AW_ENTRY(tiled, bf16, aw_product_args, AW_BLOCK_THREADS, 3)
 AW_ENTRY(tiled, f16, aw_product_args, AW_BLOCK_THREADS, 3)
-AW_ENTRY(tiled, f32, aw_product_args, AW_BLOCK_THREADS, 2)
 AW_ENTRY(tiled_large, bf16, aw_product_args, AW_BLOCK_THREADS, 1)
 AW_ENTRY(tiled_large, f16, aw_product_args, AW_BLOCK_THREADS, 1)

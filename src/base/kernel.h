@@ -19,6 +19,8 @@ typedef struct aw_facts {
     int shared_bytes;       /* the most that one block may ask for */
     int driver_version;     /* 13000 for 13.0 */
     bool hopper;            /* the Hopper kernels are loaded, and tensor maps can be encoded */
+    bool corex;             /* an Iluvatar card, whose compute capability is not NVIDIA's */
+    unsigned matrix_types;  /* bit 1 << dtype: the tile primitive may use the matrix instruction */
     int cublas_version;     /* 130100 for 13.1.0; 0 until it is open */
     unsigned vendor_skills; /* what it passed of vendor/self_check.h */
 } aw_facts;

@@ -138,6 +138,10 @@ static aw_status load_hopper(aw_gpu *gpu) {
 
 aw_status aw_modules_load(aw_gpu *gpu) {
     AW_TRY(load_family(gpu, false));
+    /* Code for an older architecture has no mma.sync, whatever the card. */
+    if (gpu->built_for[AW_ENTRY_tiled_bf16] >= 80) {
+        gpu->facts.matrix_types = 1U << AW_BF16 | 1U << AW_F16;
+    }
     /* sm_90a code runs on no other architecture, not even a later one. */
     if (gpu->facts.compute_capability != 90) {
         return AW_OK;

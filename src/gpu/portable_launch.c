@@ -37,17 +37,19 @@ aw_status aw_launch_tiled(aw_gpu *gpu, const aw_product_args *args, int tile_row
     staged.stages = (int32_t)aw_min(
         aw_gpu_facts(gpu)->shared_bytes / aw_tiled_stage_bytes(tile_rows), AW_TILED_MAX_STAGES);
     const int tile_features = args->up.first.data ? tile_rows : 2 * tile_rows;
-    const aw_launch launch = {.entry = aw_typed_entry(tile_rows == AW_LARGE_TOKENS
-                                                          ? AW_ENTRY_tiled_large_bf16
-                                                          : AW_ENTRY_tiled_bf16,
-                                                      (aw_dtype)args->weight.first.dtype),
-                              .blocks = token_tiles * aw_ceil_div(args->features, tile_features),
-                              .threads = AW_BLOCK_THREADS,
-                              .shared_bytes = staged.stages * aw_tiled_stage_bytes(tile_rows),
-                              .overlap = true};
+    const aw_dtype dtype = (aw_dtype)args->weight.first.dtype;
+    const aw_entry small = aw_has_matrix_unit(aw_gpu_facts(gpu), dtype) ? AW_ENTRY_tiled_bf16
+                                                                        : AW_ENTRY_tiled_fma_bf16;
+    const aw_launch launch = {
+        .entry =
+            aw_typed_entry(tile_rows == AW_LARGE_TOKENS ? AW_ENTRY_tiled_large_bf16 : small, dtype),
+        .blocks = token_tiles * aw_ceil_div(args->features, tile_features),
+        .threads = AW_BLOCK_THREADS,
+        .shared_bytes = staged.stages * aw_tiled_stage_bytes(tile_rows),
+        .overlap = true};
     return aw_gpu_launch(gpu, &launch, &staged, stream);
 }
 
 bool aw_has_matrix_unit(const aw_facts *facts, aw_dtype dtype) {
-    return facts->compute_capability >= 80 && dtype != AW_F32;
+    return (facts->matrix_types >> dtype & 1) != 0;
 }

@@ -17,6 +17,7 @@ const aw_facts recorded_h100 = {
     .cache_bytes = INT64_C(50) << 20,
     .warp_lanes = 32,
     .compute_capability = 90,
+    .matrix_types = 1U << AW_BF16 | 1U << AW_F16,
     .shared_bytes = 227 * 1024,
     .driver_version = 13000,
     .hopper = true,
