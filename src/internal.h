@@ -28,12 +28,8 @@ aw_status aw_moe_kernel(const aw_context *context, const aw_moe_desc *desc,
                         const aw_kernel **kernel);
 aw_status aw_gemm_kernel(const aw_context *context, const aw_gemm_desc *desc, int64_t count,
                          const aw_kernel **kernel);
-aw_status aw_gemv_kernel(const aw_context *context, const aw_gemv_desc *desc,
-                         const aw_kernel **kernel);
 aw_status aw_linear_kernel(const aw_context *context, const aw_linear_desc *desc,
                            const aw_kernel **kernel);
-aw_status aw_grouped_kernel(const aw_context *context, const aw_grouped_desc *desc,
-                            const aw_kernel **kernel);
 
 /* The problem that the choice of kernel would be made for. */
 aw_status aw_experts_problem(const aw_experts_desc *desc, aw_problem *problem);

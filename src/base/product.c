@@ -2,6 +2,26 @@
 
 #include "base/sizes.h"
 
+aw_matrices_view aw_matrices_of(const aw_tensor *tensor) {
+    const int last = tensor->rank - 1;
+    return (aw_matrices_view){.data = tensor->data,
+                              .dtype = (aw_dtype)tensor->dtype,
+                              .batch_stride = last > 1 ? tensor->stride[0] : 0,
+                              .row_stride = last > 0 ? tensor->stride[last - 1] : 0,
+                              .column_stride = tensor->stride[last]};
+}
+
+static double bytes_of(const aw_product *product, aw_matrices_view view, int64_t rows,
+                       int64_t columns) {
+    const int64_t count = view.pointers || view.batch_stride != 0 ? product->batch : 1;
+    return (double)count * (double)rows * (double)columns * (double)aw_dtype_bytes(view.dtype);
+}
+
+double aw_product_bytes(const aw_product *p) {
+    return bytes_of(p, p->x, p->m, p->k) + bytes_of(p, p->w, p->n, p->k) +
+           bytes_of(p, p->y, p->m, p->n);
+}
+
 static void settle_view(aw_matrices_view *view, int64_t batch, int64_t rows, int64_t columns) {
     if (batch == 1) {
         view->batch_stride = 0;

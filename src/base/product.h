@@ -1,4 +1,4 @@
-/* Other views of a product: its transpose and its parts. */
+/* Views of a product: its matrices, its transpose and its parts. */
 #ifndef AW_BASE_PRODUCT_H
 #define AW_BASE_PRODUCT_H
 
@@ -7,6 +7,12 @@
 static inline bool aw_is_product(const aw_problem *problem) {
     return problem->op == AW_OP_DENSE || problem->op == AW_OP_GROUPED;
 }
+
+/* Of a checked tensor: a stack of matrices, one matrix, or a vector as one row. */
+aw_matrices_view aw_matrices_of(const aw_tensor *tensor);
+
+/* The bytes of a dense product's factors and y. A factor that the batch shares counts once. */
+double aw_product_bytes(const aw_product *product);
 
 /* Gives each dimension of size 1 the stride that aw_matrices_view promises. */
 void aw_settle_strides(aw_product *product);

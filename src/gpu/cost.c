@@ -1,5 +1,6 @@
 #include "gpu/cost.h"
 
+#include "base/product.h"
 #include "base/sizes.h"
 
 #include <math.h>
@@ -46,14 +47,4 @@ double aw_cost_of_tiles(const aw_problem *problem, const aw_rates *rates) {
                    columns * (double)problem->shared_width);
 }
 
-static double bytes_of(const aw_product *product, aw_matrices_view view, int64_t rows,
-                       int64_t columns) {
-    const int64_t count = view.pointers || view.batch_stride != 0 ? product->batch : 1;
-    return (double)count * (double)rows * (double)columns * (double)aw_dtype_bytes(view.dtype);
-}
-
-double aw_memory_us(const aw_product *p) {
-    return (bytes_of(p, p->x, p->m, p->k) + bytes_of(p, p->w, p->n, p->k) +
-            bytes_of(p, p->y, p->m, p->n)) /
-           3.1e6;
-}
+double aw_memory_us(const aw_product *product) { return aw_product_bytes(product) / 3.1e6; }

@@ -1,6 +1,5 @@
 #include "gpu/views.h"
 
-#include "base/product.h"
 #include "base/sizes.h"
 
 static bool is_aligned(int64_t stride, aw_dtype dtype) {
@@ -22,15 +21,6 @@ aw_batch aw_batch_of(aw_matrices_view view, int64_t rows) {
                                 .vectors = aw_has_vector_rows(view, rows)},
                       .stride = view.batch_stride,
                       .pointers = view.pointers};
-}
-
-aw_matrices_view aw_matrices_of(const aw_tensor *tensor) {
-    const int last = tensor->rank - 1;
-    return (aw_matrices_view){.data = tensor->data,
-                              .dtype = (aw_dtype)tensor->dtype,
-                              .batch_stride = last > 1 ? tensor->stride[0] : 0,
-                              .row_stride = last > 0 ? tensor->stride[last - 1] : 0,
-                              .column_stride = tensor->stride[last]};
 }
 
 aw_view aw_view_of(const aw_tensor *tensor) {

@@ -2,6 +2,7 @@
 #ifndef AW_GPU_VIEWS_H
 #define AW_GPU_VIEWS_H
 
+#include "base/product.h"
 #include "gpu/launch.h"
 #include "portable/args.h"
 
@@ -11,9 +12,6 @@ aw_view aw_dense_view(char *data, aw_dtype dtype, int64_t columns);
 
 /* A batch of matrices with this many rows each. */
 aw_batch aw_batch_of(aw_matrices_view view, int64_t rows);
-
-/* A matrix, or a stack of them. */
-aw_matrices_view aw_matrices_of(const aw_tensor *tensor);
 
 aw_matrices_view aw_transposed_view(aw_matrices_view view);
 

@@ -72,7 +72,7 @@ aw_status aw_add_matrices(aw_call *call, const aw_array_use *use, int64_t count,
         *use->tensor = matrices;
         AW_TRY(aw_add_operand(&call->operands, use->name, use->tensor, use->role, 3, use->types));
     }
-    *view = aw_view_of_tensor(&matrices);
+    *view = aw_matrices_of(&matrices);
     view->pointers = a->pointers != 0;
     return AW_OK;
 }

@@ -1,6 +1,5 @@
 /* aw_gemv: a product of one row, whose weight is the matrix. */
 #include "base/descriptor.h"
-#include "internal.h"
 #include "ops/arrays.h"
 
 static aw_status read_gemv(const void *given, aw_call *call) {
@@ -31,11 +30,6 @@ static aw_status read_gemv(const void *given, aw_call *call) {
 aw_status aw_gemv_workspace_size(const aw_context *context, const aw_gemv_desc *desc,
                                  int64_t *bytes) {
     return aw_query_workspace(context, read_gemv, desc, bytes);
-}
-
-aw_status aw_gemv_kernel(const aw_context *context, const aw_gemv_desc *desc,
-                         const aw_kernel **kernel) {
-    return aw_query_kernel(context, read_gemv, desc, kernel);
 }
 
 aw_status aw_gemv(aw_context *context, const aw_gemv_desc *desc, void *workspace,

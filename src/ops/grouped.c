@@ -1,6 +1,5 @@
 /* aw_grouped: runs of rows, each with a weight of its own. */
 #include "base/descriptor.h"
-#include "internal.h"
 #include "ops/product.h"
 
 static aw_status read_grouped(const void *given, aw_call *call) {
@@ -28,9 +27,9 @@ static aw_status read_grouped(const void *given, aw_call *call) {
     AW_TRY(aw_expect_size("offsets", &p->offsets, 0, p->batch, "G, from weight"));
     AW_TRY(aw_expect_size("y", &call->y, 0, p->m, "M, from x"));
     AW_TRY(aw_expect_size("y", &call->y, 1, p->n, "N, from weight"));
-    p->x = aw_view_of_tensor(&call->x);
-    p->w = aw_view_of_tensor(&call->w);
-    p->y = aw_view_of_tensor(&call->y);
+    p->x = aw_matrices_of(&call->x);
+    p->w = aw_matrices_of(&call->w);
+    p->y = aw_matrices_of(&call->y);
     aw_finish_product(call);
     return AW_OK;
 }
@@ -38,11 +37,6 @@ static aw_status read_grouped(const void *given, aw_call *call) {
 aw_status aw_grouped_workspace_size(const aw_context *context, const aw_grouped_desc *desc,
                                     int64_t *bytes) {
     return aw_query_workspace(context, read_grouped, desc, bytes);
-}
-
-aw_status aw_grouped_kernel(const aw_context *context, const aw_grouped_desc *desc,
-                            const aw_kernel **kernel) {
-    return aw_query_kernel(context, read_grouped, desc, kernel);
 }
 
 aw_status aw_grouped(aw_context *context, const aw_grouped_desc *desc, void *workspace,

@@ -22,8 +22,8 @@ static aw_status add_factors(aw_call *call) {
     p->m = x->shape[x->rank - 2];
     p->n = w->shape[w->rank - 2];
     p->k = x->shape[x->rank - 1];
-    p->x = aw_view_of_tensor(x);
-    p->w = aw_view_of_tensor(w);
+    p->x = aw_matrices_of(x);
+    p->w = aw_matrices_of(w);
     if (w->rank == 3) {
         AW_TRY(aw_expect_size("weight", w, 0, p->batch, "B, from x"));
     }
@@ -35,7 +35,7 @@ static aw_status add_output(aw_call *call) {
     aw_tensor *y = &call->y;
     const int rank = (int)aw_max(call->x.rank, call->w.rank);
     AW_TRY(aw_add_operand(&call->operands, "y", y, AW_OUTPUT, rank, aw_result_types(p->x.dtype)));
-    p->y = aw_view_of_tensor(y);
+    p->y = aw_matrices_of(y);
     if (rank == 3) {
         AW_TRY(aw_expect_size("y", y, 0, p->batch, "B, from the inputs"));
     }

@@ -1,21 +1,9 @@
 #include "ops/product.h"
 
-#include "base/product.h"
-
 void aw_begin_product(aw_call *call, aw_op op, const float *alpha, const float *beta) {
     call->problem = (aw_problem){
         .op = op,
         .product = {.alpha = alpha ? *alpha : 1, .beta = beta ? *beta : 0},
-    };
-}
-
-aw_matrices_view aw_view_of_tensor(const aw_tensor *tensor) {
-    return (aw_matrices_view){
-        .data = tensor->data,
-        .dtype = (aw_dtype)tensor->dtype,
-        .batch_stride = tensor->rank == 3 ? tensor->stride[0] : 0,
-        .row_stride = tensor->stride[tensor->rank - 2],
-        .column_stride = tensor->stride[tensor->rank - 1],
     };
 }
 

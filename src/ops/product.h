@@ -2,6 +2,7 @@
 #ifndef AW_OPS_PRODUCT_H
 #define AW_OPS_PRODUCT_H
 
+#include "base/product.h"
 #include "ops/call.h"
 
 /* Starts the call's problem. alpha and beta may be NULL. */
@@ -15,9 +16,6 @@ static inline aw_role aw_role_of_factors(const aw_call *call) {
 static inline unsigned aw_result_types(int32_t factor_dtype) {
     return AW_TYPE(factor_dtype) | AW_TYPE(AW_F32);
 }
-
-/* Of a checked tensor with two or three dimensions. */
-aw_matrices_view aw_view_of_tensor(const aw_tensor *tensor);
 
 /* Brings a product whose sizes and views are set into the form that kernels are promised, and
  * finds its effect. */
