@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MEMORY_BYTES = 1 << 30 };
 
@@ -12,6 +13,25 @@ void *card_allocate(size_t bytes) {
 }
 
 void card_free(void *memory) { free(memory); }
+
+void card_copy(void *to, const void *from, size_t bytes, const void *device_side) {
+    (void)device_side;
+    memcpy(to, from, bytes);
+}
+
+aw_cu_result card_step(const char *call) {
+    (void)call;
+    const bool fails = fake_driver.calls_until_failure > 0 && !--fake_driver.calls_until_failure;
+    return fails ? AW_CUDA_ERROR_OUT_OF_MEMORY : AW_CUDA_SUCCESS;
+}
+
+int card_api_version(void) {
+#ifdef FAKE_OLD
+    return 10020;
+#else
+    return 12040;
+#endif
+}
 
 aw_cu_result cuInit(unsigned flags) {
     return flags ? AW_CUDA_ERROR_INVALID_VALUE : fake_driver.init_result;

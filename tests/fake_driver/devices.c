@@ -7,7 +7,7 @@
 
 _Thread_local fake_state fake_driver = FAKE_DEFAULTS;
 
-static struct CUctx_st primaries[FAKE_DEVICES] = {{0}, {1}};
+static struct CUctx_st primaries[FAKE_MAX_DEVICES] = {{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}};
 
 typedef struct allocation {
     fake_object object;
@@ -23,9 +23,8 @@ static aw_cu_context current(void) {
     return fake_driver.depth > 0 ? fake_driver.stack[fake_driver.depth - 1] : NULL;
 }
 
-aw_cu_result fake_step(void) {
-    const bool fails = fake_driver.calls_until_failure > 0 && !--fake_driver.calls_until_failure;
-    return fails ? AW_CUDA_ERROR_OUT_OF_MEMORY : AW_CUDA_SUCCESS;
+aw_cu_result fake_since(int version) {
+    return card_api_version() >= version ? AW_CUDA_SUCCESS : NOT_IN_THIS_API;
 }
 
 aw_cu_result fake_owns(const void *object) {
@@ -33,8 +32,8 @@ aw_cu_result fake_owns(const void *object) {
     return current() && (!base || base->context == current()) ? AW_CUDA_SUCCESS : INVALID_CONTEXT;
 }
 
-aw_cu_result fake_create(size_t bytes, void *object) {
-    FAKE_TRY(fake_step());
+aw_cu_result fake_create_in(const char *call, size_t bytes, void *object) {
+    FAKE_TRY(card_step(call));
     FAKE_TRY(fake_owns(NULL));
     void *made = calloc(1, bytes);
     if (!made) {
@@ -67,7 +66,7 @@ aw_cu_result fake_holds(const void *memory, size_t bytes) {
 }
 
 aw_cu_result cuDriverGetVersion(int *version) {
-    *version = 12040;
+    *version = card_api_version();
     return fake_step();
 }
 
@@ -157,22 +156,28 @@ aw_cu_result cuStreamCreate(aw_cu_stream *stream, unsigned flags) {
 
 aw_cu_result cuStreamDestroy_v2(aw_cu_stream stream) { return fake_destroy(stream); }
 
+aw_cu_result fake_finish(aw_cu_stream stream) {
+    return stream && stream->capture ? NOT_WHILE_CAPTURING : fake_owns(stream);
+}
+
 aw_cu_result cuStreamSynchronize(aw_cu_stream stream) {
     FAKE_TRY(fake_step());
-    return stream && stream->capture ? NOT_WHILE_CAPTURING : fake_owns(stream);
+    return fake_finish(stream);
 }
 
 aw_cu_result cuMemcpyHtoDAsync_v2(aw_cu_address to, const void *from, size_t bytes,
                                   aw_cu_stream stream) {
-    FAKE_TRY(cuStreamSynchronize(stream));
+    FAKE_TRY(fake_step());
+    FAKE_TRY(fake_finish(stream));
     FAKE_TRY(fake_holds((void *)to, bytes));
-    memcpy((void *)to, from, bytes);
+    card_copy((void *)to, from, bytes, (void *)to);
     return AW_CUDA_SUCCESS;
 }
 
 aw_cu_result cuMemcpyDtoHAsync_v2(void *to, aw_cu_address from, size_t bytes, aw_cu_stream stream) {
-    FAKE_TRY(cuStreamSynchronize(stream));
+    FAKE_TRY(fake_step());
+    FAKE_TRY(fake_finish(stream));
     FAKE_TRY(fake_holds((void *)from, bytes));
-    memcpy(to, (void *)from, bytes);
+    card_copy(to, (void *)from, bytes, (void *)from);
     return AW_CUDA_SUCCESS;
 }

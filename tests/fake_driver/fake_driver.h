@@ -9,6 +9,7 @@
 
 enum {
     FAKE_DEVICES = 2,
+    FAKE_MAX_DEVICES = 8, /* of the simulated driver */
     FAKE_SHARED_BYTES = 232448,
     FAKE_STATIC_SHARED_BYTES = 1024, /* of every kernel but the probes and Hopper's dense ones */
     FAKE_LAUNCH_MICROSECONDS = 5,    /* what a graph, and each launch, adds to the clock */
@@ -48,7 +49,7 @@ typedef struct fake_state {
     int depth;
 
     /* What has happened. */
-    int retained[FAKE_DEVICES];
+    int retained[FAKE_MAX_DEVICES];
     int live_objects; /* modules, allocations, streams, events and graphs */
     int functions_loaded;
     int pushes;

@@ -2,7 +2,9 @@
  * symbols, as a driver for CUDA 10 does. */
 #include "internals.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 struct CUevent_st {
     fake_object object;
@@ -36,6 +38,16 @@ aw_cu_result fake_submit(aw_cu_stream stream, const fake_node *call) {
     return stream && stream->capture ? append(stream->capture, call) : card_run(call);
 }
 
+aw_cu_result fake_enqueue(aw_cu_stream stream, const char *name, void (*body)(const void *),
+                          const void *argument, size_t bytes) {
+    FAKE_TRY(fake_step());
+    FAKE_TRY(fake_owns(stream));
+    fake_node call = {.body = body};
+    snprintf(call.launch.name, sizeof call.launch.name, "%s", name);
+    memcpy(call.args, argument, bytes);
+    return fake_submit(stream, &call);
+}
+
 bool fake_may_load(aw_cu_stream stream) {
     return !stream || !stream->capture || capture_mode == AW_CU_STREAM_CAPTURE_MODE_RELAXED;
 }
@@ -50,7 +62,8 @@ aw_cu_result cuEventDestroy_v2(aw_cu_event event) { return fake_destroy(event); 
 aw_cu_result cuEventRecord(aw_cu_event event, aw_cu_stream stream) {
     FAKE_TRY(fake_owns(event));
     event->microseconds = fake_microseconds;
-    return cuStreamSynchronize(stream);
+    FAKE_TRY(fake_step());
+    return fake_finish(stream);
 }
 
 aw_cu_result cuEventElapsedTime(float *milliseconds, aw_cu_event start, aw_cu_event stop) {
@@ -69,7 +82,7 @@ aw_cu_result cuThreadExchangeStreamCaptureMode(unsigned *mode) {
 
 aw_cu_result cuStreamBeginCapture_v2(aw_cu_stream stream, unsigned mode) {
     (void)mode;
-    FAKE_TRY(cuStreamSynchronize(stream));
+    FAKE_TRY(fake_finish(stream));
     return fake_create(sizeof *stream->capture, &stream->capture);
 }
 
@@ -100,11 +113,14 @@ aw_cu_result cuGraphExecDestroy(aw_cu_executable executable) {
 
 aw_cu_result cuGraphUpload(aw_cu_executable executable, aw_cu_stream stream) {
     FAKE_TRY(fake_owns(executable));
-    return cuStreamSynchronize(stream);
+    FAKE_TRY(fake_step());
+    return fake_finish(stream);
 }
 
 aw_cu_result cuGraphLaunch(aw_cu_executable executable, aw_cu_stream stream) {
-    FAKE_TRY(cuGraphUpload(executable, stream));
+    FAKE_TRY(fake_step());
+    FAKE_TRY(fake_owns(executable));
+    FAKE_TRY(fake_finish(stream));
     fake_microseconds += FAKE_LAUNCH_MICROSECONDS;
     for (size_t i = 0; i < executable->graph.count; i++) {
         FAKE_TRY(card_run(&executable->graph.nodes[i]));

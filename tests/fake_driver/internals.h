@@ -9,7 +9,12 @@
 AW_CU_REQUIRED(FAKE_DECLARE)
 AW_CU_OPTIONAL(FAKE_DECLARE)
 
-enum { INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700, NOT_WHILE_CAPTURING = 900 };
+enum {
+    INVALID_CONTEXT = 201,
+    ILLEGAL_ADDRESS = 700,
+    NOT_IN_THIS_API = 801,
+    NOT_WHILE_CAPTURING = 900
+};
 
 #define FAKE_TRY(call)                                                                             \
     do {                                                                                           \
@@ -19,8 +24,11 @@ enum { INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700, NOT_WHILE_CAPTURING = 900 }
         }                                                                                          \
     } while (0)
 
-/* Begins a call that can fail. */
-aw_cu_result fake_step(void);
+/* Begins a call that can fail on request. */
+#define fake_step() card_step(__func__)
+
+/* Begins a call that came with this version of the API. */
+aw_cu_result fake_since(int version);
 
 /* Every object starts with the context that it belongs to. */
 typedef struct fake_object {
@@ -28,11 +36,15 @@ typedef struct fake_object {
 } fake_object;
 
 /* `object` is the address of a pointer, which gets zeroed memory in the current context. */
-aw_cu_result fake_create(size_t bytes, void *object);
+#define fake_create(bytes, object) fake_create_in(__func__, bytes, object)
+aw_cu_result fake_create_in(const char *call, size_t bytes, void *object);
 aw_cu_result fake_destroy(void *object);
 
 /* Whether a context is current, and the object, unless it is NULL, belongs to that. */
 aw_cu_result fake_owns(const void *object);
+
+/* Whether the stream may be waited for. */
+aw_cu_result fake_finish(aw_cu_stream stream);
 
 /* Whether these bytes lie in one allocation of the current context. */
 aw_cu_result fake_holds(const void *memory, size_t bytes);
@@ -56,9 +68,13 @@ extern _Atomic int64_t fake_microseconds;
 /* Each kind of card defines these. Its memory is aligned to 256 bytes, and NULL if it has none. */
 void *card_allocate(size_t bytes);
 void card_free(void *memory);
+void card_copy(void *to, const void *from, size_t bytes, const void *device_side);
 aw_cu_result card_run(const fake_node *call);
+aw_cu_result card_step(const char *call);
+int card_api_version(void);
 
-/* Launches a library's kernel, which `body` plays on the host with a copy of the argument. */
+/* Launches a library's kernel, which `body` plays on the host with a copy of the argument. Only
+ * there may a stand-in for a library touch device memory. */
 aw_cu_result fake_enqueue(aw_cu_stream stream, const char *name, void (*body)(const void *),
                           const void *argument, size_t bytes);
 

@@ -109,16 +109,6 @@ static aw_cu_result submit(aw_cu_function function, fake_launch launch, const vo
     return fake_submit(stream, &call);
 }
 
-aw_cu_result fake_enqueue(aw_cu_stream stream, const char *name, void (*body)(const void *),
-                          const void *argument, size_t bytes) {
-    FAKE_TRY(fake_step());
-    FAKE_TRY(fake_owns(stream));
-    fake_node call = {.body = body};
-    snprintf(call.launch.name, sizeof call.launch.name, "%s", name);
-    memcpy(call.args, argument, bytes);
-    return fake_submit(stream, &call);
-}
-
 aw_cu_result cuModuleLoadData(aw_cu_module *module, const void *image) {
     const char *refused = fake_driver.refused_image;
     if (strncmp(image, refused, strlen(refused)) == 0) {

@@ -76,8 +76,8 @@ function(anywarp_sim_kernels target lanes)
     set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)
 endfunction()
 
-add_library(sim_driver MODULE driver/card.c driver/modules.c ../fake_driver/devices.c
-                              ../fake_driver/graphs.c)
+add_library(sim_driver SHARED driver/card.c driver/failures.c driver/modules.c
+                              ../fake_driver/devices.c ../fake_driver/graphs.c)
 set_target_properties(sim_driver PROPERTIES PREFIX "" OUTPUT_NAME libcuda.so.1 SUFFIX "")
 target_link_options(sim_driver PRIVATE LINKER:-Bsymbolic LINKER:--no-as-needed)
 target_link_libraries(sim_driver PRIVATE sim_executor Threads::Threads)

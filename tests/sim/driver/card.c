@@ -1,10 +1,12 @@
 #include "card.h"
 
+#include "failures.h"
 #include "sim/executor/executor.h"
 
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static const size_t memory_bytes = (size_t)16 << 30;
 
@@ -56,16 +58,19 @@ static const char *bad_setting;
 static void read_settings(void) {
     const int seed = setting("ANYWARP_SIM_SEED", 0);
     card.lanes = setting("ANYWARP_SIM_LANES", 64);
+    card.corex = card.lanes == 64;
     card.devices = setting("ANYWARP_SIM_DEVICES", 1);
     card.seed = (uint64_t)seed << 32;
     /* The largest tile has two stages on one card and three on the other. */
     card.shared_bytes = card.lanes == 32 ? 99 << 10 : 160 << 10;
     if (card.lanes != 32 && card.lanes != 64) {
         bad_setting = "ANYWARP_SIM_LANES must be 32 or 64";
-    } else if (card.devices < 1 || card.devices > FAKE_DEVICES) {
-        bad_setting = "ANYWARP_SIM_DEVICES must be 1 or 2";
+    } else if (card.devices < 1 || card.devices > FAKE_MAX_DEVICES) {
+        bad_setting = "ANYWARP_SIM_DEVICES must be from 1 to 8";
     } else if (seed < 0) {
         bad_setting = "ANYWARP_SIM_SEED must be a number from 0 to 2^31 - 1";
+    } else if (getenv("ANYWARP_SIM_FAIL") && !sim_request_failure(getenv("ANYWARP_SIM_FAIL"))) {
+        bad_setting = "ANYWARP_SIM_FAIL must be a call's name, or name:n with n from 1";
     }
 }
 
@@ -73,8 +78,14 @@ aw_cu_result cuInit(unsigned flags) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, read_settings);
     const char *fault = flags ? "cuInit takes no flags" : bad_setting;
-    return fault ? card_fail(AW_CUDA_ERROR_INVALID_VALUE, fault) : AW_CUDA_SUCCESS;
+    return fault ? card_fail(AW_CUDA_ERROR_INVALID_VALUE, fault) : fake_step();
 }
+
+aw_cu_result card_step(const char *call) {
+    return sim_call_fails(call) ? AW_CUDA_ERROR_OUT_OF_MEMORY : AW_CUDA_SUCCESS;
+}
+
+int card_api_version(void) { return 12040; }
 
 aw_cu_result cuDeviceGetCount(int *count) {
     *count = card.devices;
@@ -111,6 +122,17 @@ aw_cu_result cuDeviceGetAttribute(int *value, unsigned attribute, aw_cu_device d
     return fake_step();
 }
 
-void *card_allocate(size_t bytes) { return bytes <= memory_bytes ? sim_allocate(bytes) : NULL; }
+void *card_allocate(size_t bytes) {
+    if (bytes > memory_bytes) {
+        return NULL;
+    }
+    return card.corex ? sim_allocate_hidden(bytes) : sim_allocate(bytes);
+}
+
+void card_copy(void *to, const void *from, size_t bytes, const void *device_side) {
+    sim_open_memory(device_side);
+    memcpy(to, from, bytes);
+    sim_close_memory();
+}
 
 void card_free(void *memory) { sim_free(memory); }

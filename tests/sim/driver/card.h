@@ -1,7 +1,7 @@
 /* The card that the simulated driver plays. cuInit reads it from the environment:
  *
  *   ANYWARP_SIM_LANES=32|64   the width of a warp; 64 unless set
- *   ANYWARP_SIM_DEVICES=1|2   1 unless set
+ *   ANYWARP_SIM_DEVICES=n     from 1, unless set, to 8
  *   ANYWARP_SIM_SEED=n        another order of blocks, warps and lanes */
 #ifndef TESTS_SIM_CARD_H
 #define TESTS_SIM_CARD_H
@@ -12,6 +12,7 @@
 enum { CARD_ARCHITECTURE = 80, CARD_DEFAULT_SHARED_BYTES = 48 << 10 };
 
 typedef struct card_settings {
+    bool corex; /* a BI-V100, or else an NVIDIA card */
     int lanes, devices;
     int shared_bytes;
     uint64_t seed;

@@ -88,6 +88,13 @@ static int64_t host_microseconds(void) {
 
 /* Events measure how long the simulation took, which says nothing of any card. */
 aw_cu_result card_run(const fake_node *call) {
+    if (call->body) {
+        sim_open_memory(NULL);
+        call->body(call->args);
+        sim_close_memory();
+        fake_microseconds += FAKE_LAUNCH_MICROSECONDS;
+        return AW_CUDA_SUCCESS;
+    }
     static _Atomic uint64_t launches; /* so that a repeated call runs in another order */
     sim_launch launch = launch_of(call);
     launch.seed = card.seed + launches++;

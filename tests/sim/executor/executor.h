@@ -46,6 +46,14 @@ bool sim_run(const sim_launch *launch, char message[SIM_MESSAGE_BYTES]);
 void *sim_allocate(size_t bytes);
 void sim_free(void *memory);
 
+/* The same, but the host faults if it touches the memory, as it does without unified addressing. */
+void *sim_allocate_hidden(size_t bytes);
+
+/* Between these, no kernel runs and the host may touch the allocation that holds this address, or
+ * every allocation for NULL. */
+void sim_open_memory(const void *address);
+void sim_close_memory(void);
+
 #ifdef __cplusplus
 }
 #endif

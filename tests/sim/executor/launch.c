@@ -26,6 +26,9 @@ static void on_signal(int number, siginfo_t *info, void *context) {
         restore_signals(); /* another thread's fault, which now recurs for its usual handler */
         return;
     }
+    if (number == SIGSEGV && memory_reveal(info->si_addr)) {
+        return; /* the launch's first access to that allocation, which now runs again */
+    }
     if (number == SIGFPE) {
         block_fail("an integer division by zero");
     }
@@ -41,7 +44,7 @@ static void on_signal(int number, siginfo_t *info, void *context) {
 }
 
 static void catch_signals(void) {
-    /* The handler does not return, so nothing would unblock its signal. */
+    /* The handler may not return, so nothing would unblock its signal. */
     const struct sigaction action = {.sa_sigaction = on_signal,
                                      .sa_flags = SA_SIGINFO | SA_NODEFER};
     for (int i = 0; i < SIGNAL_COUNT; i++) {
@@ -95,6 +98,21 @@ bool sim_run(const sim_launch *launch, char message[SIM_MESSAGE_BYTES]) {
         snprintf(message, SIM_MESSAGE_BYTES, "a write out of bounds, %s", place);
         ok = false;
     }
+    memory_hide_all();
     pthread_mutex_unlock(&lock);
     return ok;
+}
+
+void sim_open_memory(const void *address) {
+    pthread_mutex_lock(&lock);
+    if (address) {
+        memory_reveal(address);
+    } else {
+        memory_reveal_all();
+    }
+}
+
+void sim_close_memory(void) {
+    memory_hide_all();
+    pthread_mutex_unlock(&lock);
 }

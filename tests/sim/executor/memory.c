@@ -22,6 +22,7 @@ typedef struct region {
     size_t page_bytes, bytes;
     const char *kind;
     struct region *next;
+    bool hidden, closed; /* closed while a hidden one is protected */
 } region;
 
 static region *regions;
@@ -64,7 +65,12 @@ static bool map_garbage(char *pages, size_t bytes) {
 
 static size_t with_guards(size_t page_bytes) { return GUARD_BYTES + page_bytes + GUARD_BYTES; }
 
-void *memory_map(size_t bytes, size_t alignment, const char *kind) {
+static void set_closed(region *r, bool closed) {
+    r->closed = closed;
+    mprotect(r->pages, r->page_bytes, closed ? PROT_NONE : PROT_READ | PROT_WRITE);
+}
+
+static void *map_region(size_t bytes, size_t alignment, const char *kind, bool hidden) {
     const size_t page_bytes = round_up(bytes, PAGE_BYTES);
     char *start = mmap(NULL, with_guards(page_bytes), PROT_NONE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -79,13 +85,49 @@ void *memory_map(size_t bytes, size_t alignment, const char *kind) {
     }
     char *memory = pages + page_bytes - round_up(bytes, alignment);
     pthread_mutex_lock(&lock);
-    *made = (region){pages, memory, page_bytes, bytes, kind, regions};
+    *made = (region){pages, memory, page_bytes, bytes, kind, regions, hidden, false};
+    if (hidden) {
+        set_closed(made, true);
+    }
     regions = made;
     pthread_mutex_unlock(&lock);
     return memory;
 }
 
-void *sim_allocate(size_t bytes) { return memory_map(bytes, 256, "an allocation"); }
+void *memory_map(size_t bytes, size_t alignment, const char *kind) {
+    return map_region(bytes, alignment, kind, false);
+}
+
+void *sim_allocate(size_t bytes) { return map_region(bytes, 256, "an allocation", false); }
+
+void *sim_allocate_hidden(size_t bytes) { return map_region(bytes, 256, "an allocation", true); }
+
+static bool reveal(const void *address, bool all) {
+    bool changed = false;
+    pthread_mutex_lock(&lock);
+    for (region *r = regions; r; r = r->next) {
+        if (r->closed && (all || (uintptr_t)address - (uintptr_t)r->pages < r->page_bytes)) {
+            set_closed(r, false);
+            changed = true;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    return changed;
+}
+
+bool memory_reveal(const void *address) { return reveal(address, false); }
+
+void memory_reveal_all(void) { reveal(NULL, true); }
+
+void memory_hide_all(void) {
+    pthread_mutex_lock(&lock);
+    for (region *r = regions; r; r = r->next) {
+        if (r->hidden && !r->closed) {
+            set_closed(r, true);
+        }
+    }
+    pthread_mutex_unlock(&lock);
+}
 
 void sim_free(void *memory) {
     pthread_mutex_lock(&lock);
@@ -131,6 +173,9 @@ const void *memory_find_overrun(void) {
     const char *found = NULL;
     pthread_mutex_lock(&lock);
     for (const region *r = regions; r; r = r->next) {
+        if (r->closed) {
+            continue;
+        }
         char *front = r->memory - r->pages > WATCHED_BYTES ? r->memory - WATCHED_BYTES : r->pages;
         const char *before = mend(front, r->memory);
         const char *after = mend(r->memory + r->bytes, r->pages + r->page_bytes);

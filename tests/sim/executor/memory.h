@@ -15,6 +15,12 @@ void memory_spoil(void *memory, size_t bytes);
 /* Words for an address that lies in a guard, or in nothing of ours. */
 void memory_describe(const void *address, char *words, size_t capacity);
 
+/* Opens the hidden allocation that holds this address, and returns whether that changed anything.
+ */
+bool memory_reveal(const void *address);
+void memory_reveal_all(void);
+void memory_hide_all(void);
+
 /* An address that was written in the padding next to some memory, or NULL. Mends the padding. */
 const void *memory_find_overrun(void);
 
