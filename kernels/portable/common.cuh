@@ -6,10 +6,9 @@
 
 #include <stdint.h>
 
-// Defines the entry points aw_<name>_bf16, _f16 and _f32 from a template. A multiprocessor
-// has the registers for at least `blocks` blocks.
+// Defines the entry points aw_<name>_bf16, _f16 and _f32 from a template.
 #define AW_ENTRY(name, T, Args, threads, blocks)                                                   \
-    extern "C" __global__ void __launch_bounds__(threads, blocks)                                  \
+    extern "C" __global__ void AW_LAUNCH_BOUNDS(threads, blocks)                                   \
         aw_##name##_##T(const Args args) {                                                         \
         aw::name<aw::T>(args);                                                                     \
     }
@@ -26,7 +25,7 @@ __device__ inline int lane_index() { return threadIdx.x % kLanes; }
 __device__ inline int warp_index() { return threadIdx.x / kLanes; }
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-__device__ inline float sigmoid(float value) { return __fdividef(1.0F, 1.0F + __expf(-value)); }
+__device__ inline float sigmoid(float value) { return quick_reciprocal(1.0F + quick_exp(-value)); }
 __device__ inline float swiglu(float gate, float up) { return gate * sigmoid(gate) * up; }
 
 template <typename T>

@@ -72,7 +72,7 @@ __device__ inline void warp_dots(const aw_view &weights, const T *weight_row, co
     // Unaligned rows are shifted into chunks, except at both ends, where that would read outside.
     const bool contiguous = weights.column_stride == 1 && inputs.column_stride == 1;
     const int64_t shifted = chunks == 0 && contiguous ? max(columns / kSize - 2, int64_t{0}) : 0;
-#pragma unroll(kRows == 1 ? 4 : 2)
+#pragma unroll kInFlight / 2
     for (int64_t c = 1 + lane_index(); c <= shifted; c += kLanes) {
         const uint4 weight = load_shifted(weight_row + c * kSize);
 #pragma unroll

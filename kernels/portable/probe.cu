@@ -2,8 +2,9 @@
  * No thread depends on another, so they run at any warp width. */
 #include "portable/probe.h"
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+#include "portable/primitives.cuh"
+
+using namespace aw;
 
 /* Nothing reads it. That aw_read_bytes might write it keeps that kernel's loads alive. */
 __device__ unsigned aw_read_sink;
@@ -26,11 +27,11 @@ extern "C" __global__ void __launch_bounds__(AW_READ_MAX_THREADS)
 #pragma unroll
     for (int i = 0; i < AW_READ_LOADS; i++) {
         const int64_t index = first + i * blockDim.x;
-        loaded[i] = index < count ? __ldg(vectors + index) : make_uint4(0, 0, 0, 0);
+        loaded[i] = index < count ? load_read_only(vectors + index) : make_uint4(0, 0, 0, 0);
     }
     unsigned folded = 0;
     if (first < (args.bytes & 15)) {
-        folded = __ldg(reinterpret_cast<const unsigned char *>(vectors + count) + first);
+        folded = load_read_only(reinterpret_cast<const unsigned char *>(vectors + count) + first);
     }
 #pragma unroll
     for (int i = 0; i < AW_READ_LOADS; i++) {
@@ -42,9 +43,10 @@ extern "C" __global__ void __launch_bounds__(AW_READ_MAX_THREADS)
     }
 }
 
+/* A turn takes a cycle or more. Counting them ends the wait on a card whose clock stands still. */
 extern "C" __global__ void aw_spin(const aw_spin_args args) {
     const int64_t start = clock64();
-    while (clock64() - start < args.cycles) {
+    for (int64_t turn = 0; turn < args.cycles && clock64() - start < args.cycles; turn++) {
     }
 }
 
@@ -52,9 +54,9 @@ extern "C" __global__ void aw_fill_uniform(const aw_fill_args args) {
     for (int64_t i = grid_thread(); i < args.count; i += grid_threads()) {
         const float value = aw_random_at(args.series, i);
         if (args.format == AW_FILL_BF16) {
-            static_cast<__nv_bfloat16 *>(args.memory)[i] = __float2bfloat16_rn(value);
+            static_cast<bf16 *>(args.memory)[i] = from_float<bf16>(value);
         } else if (args.format == AW_FILL_F16) {
-            static_cast<__half *>(args.memory)[i] = __float2half_rn(value);
+            static_cast<f16 *>(args.memory)[i] = from_float<f16>(value);
         } else {
             static_cast<float *>(args.memory)[i] = value;
         }

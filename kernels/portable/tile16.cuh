@@ -82,4 +82,50 @@ template <> struct Tile16<bf16> : MmaTile<bf16> {};
 template <> struct Tile16<f16> : MmaTile<f16> {};
 #endif
 
+#ifdef AW_MATRIX_MAD
+// One CoreX instruction. In both its factors, lane 16 g + c holds rows 2 g, 2 g + 1, 2 g + 8 and
+// 2 g + 9 of column c, and in its sums rows g, g + 4, g + 8 and g + 12.
+//
+// So a lane's share of the right factor is four terms, which are one load once the terms are taken
+// in another order. Its share of the left is one term of four rows. B goes there, since no two
+// warps read the same rows of it, and the instruction makes the tile's transpose.
+template <typename T> struct MadTile {
+    using Operand = FourHalves;
+    FourFloats sums = {};
+
+    __device__ static int row(int) { return lane_index() % 16; }
+    __device__ static int column(int i) { return lane_index() / 16 + 4 * i; }
+
+    // Terms 4 g to 4 g + 3.
+    __device__ static Operand load_a(const StagedRow *rows, int chunk) {
+        const int g = lane_index() / 16;
+        return part_of<Operand>(staged_chunk(rows, lane_index() % 16, chunk + g / 2), g % 2);
+    }
+
+    // The term that load_a has put in row c.
+    __device__ static Operand load_b(const StagedRow *rows, int chunk) {
+        const int g = lane_index() / 16;
+        const int c = lane_index() % 16;
+        const int term = c % 8 / 2 * 4 + c / 8 * 2 + c % 2;
+        const auto of_row = [&](int row) {
+            return part_of<uint16_t>(staged_chunk(rows, 2 * g + row, chunk + term / 8), term % 8);
+        };
+        return Operand{of_row(0), of_row(1), of_row(8), of_row(9)};
+    }
+
+    __device__ void add_product(Operand a, Operand b) { matrix_mad(T{}, b, a, sums); }
+
+    static constexpr bool kUnit = true;
+
+  private:
+    template <typename Part> __device__ static Part part_of(const uint4 *chunk, int index) {
+        typedef Part __attribute__((may_alias)) Aliasing;
+        return reinterpret_cast<const Aliasing *>(chunk)[index];
+    }
+};
+
+template <> struct Tile16<bf16> : MadTile<bf16> {};
+template <> struct Tile16<f16> : MadTile<f16> {};
+#endif
+
 } // namespace aw

@@ -25,6 +25,7 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
     static constexpr int kColumnTiles = kWeightRows / 16 / kColumnWarps;
     // Only the small tile is meant for few rows, and the tests would stall the large one.
     static constexpr bool kSkipsRows = kTokens == AW_SMALL_TOKENS;
+    static constexpr int kUnrolledTurns = Sums::kUnit ? kDepth / 16 : 1;
     static_assert(kRowWarps * kColumnWarps == kBlockWarps, "warps must fill the tile");
     static_assert(kTokens % kPassRows == 0, "a pass must stay inside one operand");
 
@@ -80,14 +81,28 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
                pass * kPassRows + threadIdx.x / kRowChunks < tile.rows;
     }
 
-    __device__ void start_fetch(const Sources &sources, int step, Stage &stage) const {
+    // A thread's chunks between start_fetch and end_fetch, where they pass through registers.
+    using Held = uint4[kPasses];
+
+    __device__ void start_fetch(const Sources &sources, int step, Stage &stage, Held &held) const {
         uint4 *to = own_chunk(stage);
         const unsigned chunk = step * kRowChunks + threadIdx.x % kRowChunks;
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-            if (is_wanted(pass)) {
-                start_copy(to + pass * AW_BLOCK_THREADS,
-                           reinterpret_cast<const uint4 *>(sources.rows[pass]) + chunk);
+            const uint4 *from = reinterpret_cast<const uint4 *>(sources.rows[pass]) + chunk;
+            if (kFetchesToRegisters) {
+                held[pass] = *from; // with no branch, so that all are in flight together
+            } else if (is_wanted(pass)) {
+                start_copy(to + pass * AW_BLOCK_THREADS, from);
+            }
+        }
+    }
+
+    __device__ static void end_fetch(const Held &held, Stage &stage) {
+        if (kFetchesToRegisters) {
+#pragma unroll
+            for (int pass = 0; pass < kPasses; ++pass) {
+                own_chunk(stage)[pass * AW_BLOCK_THREADS] = held[pass];
             }
         }
     }
@@ -151,10 +166,12 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
         Stage *stages = reinterpret_cast<Stage *>(memory);
         const int ahead = args.stages - 1;
         const int whole_steps = sources.vectors ? static_cast<int>(args.depth) / kDepth : 0;
+        Held held = {};
 #pragma unroll 1
         for (int step = 0; step < ahead; ++step) {
             if (step < whole_steps) {
-                start_fetch(sources, step, stages[step]);
+                start_fetch(sources, step, stages[step], held);
+                end_fetch(held, stages[step]);
             }
             group_copies();
         }
@@ -163,19 +180,23 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
             __syncthreads();
         };
         int current = 0;
+        const auto free_stage = [&]() -> Stage & {
+            return stages[current == 0 ? ahead : current - 1];
+        };
         wait_for_stage();
         // A matrix unit's operands are loaded a turn early, even across the barrier, so that it
         // never waits. Plain FMA reads its stage to the end.
         Operands next = load(stages[0], 0);
 #pragma unroll 1
         for (int step = 0; step < whole_steps; ++step) {
-#pragma unroll(Sums::kUnit ? kDepth / 16 : 1)
+#pragma unroll kUnrolledTurns
             for (int k = 0; k < kDepth; k += 16) {
                 const Operands operands = next;
                 if (!Sums::kUnit) {
                     multiply(operands, sums);
                 }
                 if (k + 16 == kDepth) {
+                    end_fetch(held, free_stage());
                     wait_for_stage();
                     current = current == ahead ? 0 : current + 1;
                 }
@@ -185,8 +206,7 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
                 }
                 if (k == 0) {
                     if (step + ahead < whole_steps) {
-                        start_fetch(sources, step + ahead,
-                                    stages[current == 0 ? ahead : current - 1]);
+                        start_fetch(sources, step + ahead, free_stage(), held);
                     }
                     group_copies();
                 }

@@ -34,8 +34,11 @@ int aw_tiled_stage_bytes(int tile_rows) { return 3 * tile_rows * AW_TILED_DEPTH_
 aw_status aw_launch_tiled(aw_gpu *gpu, const aw_product_args *args, int tile_rows,
                           int64_t token_tiles, aw_stream stream) {
     aw_product_args staged = *args;
-    staged.stages = (int32_t)aw_min(
-        aw_gpu_facts(gpu)->shared_bytes / aw_tiled_stage_bytes(tile_rows), AW_TILED_MAX_STAGES);
+    /* CoreX fetches one step ahead, into registers, so a third stage would only crowd out a block.
+     */
+    staged.stages =
+        (int32_t)aw_min(aw_gpu_facts(gpu)->shared_bytes / aw_tiled_stage_bytes(tile_rows),
+                        aw_gpu_facts(gpu)->corex ? 2 : AW_TILED_MAX_STAGES);
     const int tile_features = args->up.first.data ? tile_rows : 2 * tile_rows;
     const aw_dtype dtype = (aw_dtype)args->weight.first.dtype;
     const aw_entry small = aw_has_matrix_unit(aw_gpu_facts(gpu), dtype) ? AW_ENTRY_tiled_bf16

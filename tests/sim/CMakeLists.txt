@@ -25,7 +25,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${sdk})
 set(widths 32 64)
 
 add_library(sim_executor SHARED executor/block.c executor/copies.c executor/fiber.c
-                                executor/launch.c executor/memory.c executor/registry.c)
+                                executor/launch.c executor/memory.c executor/registry.c
+                                executor/defects.c executor/matrix.c)
 # A shadow stack would take a switch of fibers for an attack.
 target_compile_options(sim_executor PRIVATE -O3 -fcf-protection=none -fno-semantic-interposition)
 target_link_libraries(sim_executor PRIVATE Threads::Threads)

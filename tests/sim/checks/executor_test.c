@@ -63,7 +63,7 @@ static void fresh_memory_holds_garbage(void **state) {
 static void a_copy_lands_only_when_waited_for(void **state) {
     (void)state;
     assert_true(copies("copy_ahead", 0));
-    assert_false(copies("copy_ahead", 1));
+    assert_int_equal(copies("copy_ahead", 1), lanes == 64); /* whose copies are not asynchronous */
 }
 
 static void divergence_is_an_error(void **state) {

@@ -4,6 +4,7 @@
 #include "block.h"
 
 #include "copies.h"
+#include "defects.h"
 #include "device.h"
 #include "fiber.h"
 #include "memory.h"
@@ -16,6 +17,7 @@
 #include <string.h>
 
 enum { STACK_BYTES = 64 << 10, MAX_LANES = 64, CYCLES_A_READING = 1 << 16 };
+enum { SOUND_SHARED_BYTES = 48 << 10 };
 
 typedef enum stop_kind { AT_END, AT_BARRIER, AT_SHUFFLE } stop_kind;
 
@@ -50,6 +52,7 @@ static struct {
     /* A lane offers its next value while slower ones have yet to read its last. */
     uint64_t offers[2][MAX_LANES];
     unsigned round;
+    void *shares[MAX_LANES];
 } block;
 
 unsigned block_random(unsigned count) {
@@ -110,6 +113,18 @@ uint64_t sim_shuffle(uint64_t value, int source_lane, const char *file, int line
     offers[sim_here.thread.x - block.first] = value;
     stop_at((stop){AT_SHUFFLE, line, file});
     return offers[source_lane];
+}
+
+void sim_warp_instruction(void (*instruction)(void *const shares[]), void *share, const char *file,
+                          int line) {
+    if (block.width != (unsigned)block.launch->kernel->lanes) {
+        block_fail("the instruction at %s:%d needs a whole warp", basename(file), line);
+    }
+    block.shares[sim_here.thread.x - block.first] = share;
+    stop_at((stop){AT_SHUFFLE, line, file});
+    if (block.turn == 1) { /* no other lane has moved on */
+        instruction(block.shares);
+    }
 }
 
 void *sim_dynamic_shared(void) { return block.dynamic_shared; }
@@ -183,6 +198,10 @@ bool block_run(unsigned index) {
         if (!have_met(0, threads, width)) {
             return false;
         }
+        if (sim_card_defect == SIM_SMALL_SHARED && block.dynamic_bytes > SOUND_SHARED_BYTES) {
+            memory_spoil((char *)block.dynamic_shared + SOUND_SHARED_BYTES,
+                         block.dynamic_bytes - SOUND_SHARED_BYTES);
+        }
     } while (lanes[0].stop.kind != AT_END);
     return true;
 }
@@ -205,6 +224,9 @@ bool block_prepare(const sim_launch *launch, char message[SIM_MESSAGE_BYTES]) {
     block.random = aw_random_mix(launch->seed);
     sim_here.threads.x = launch->threads;
     sim_here.blocks.x = launch->blocks;
+    if (!defects_read(message)) {
+        return false;
+    }
     if (!block.dynamic_shared || block.dynamic_bytes != launch->shared_bytes) {
         sim_free(block.dynamic_shared);
         block.dynamic_bytes = launch->shared_bytes;

@@ -42,6 +42,10 @@ void *sim_dynamic_shared(void);
 void sim_barrier(const char *file, int line);
 uint64_t sim_shuffle(uint64_t value, int source_lane, const char *file, int line);
 
+/* The warp meets, and `instruction` runs once, on the `share` of each lane. */
+void sim_warp_instruction(void (*instruction)(void *const shares[]), void *share, const char *file,
+                          int line);
+
 /* Copies of 16 bytes. The destination holds garbage from the start until the wait. */
 void sim_start_copy(void *to, const void *from);
 void sim_group_copies(void);

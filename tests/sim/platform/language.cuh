@@ -28,22 +28,19 @@ struct alignas(16) int4 {
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline int4 make_int4(int x, int y, int z, int w) { return {x, y, z, w}; }
 
-// As in CUDA, an int beside an unsigned becomes unsigned.
-template <typename A, typename B> inline auto min(A a, B b) { return b < a ? b : a; }
-template <typename A, typename B> inline auto max(A a, B b) { return a < b ? b : a; }
-
 // Lanes change only at barriers and shuffles.
 inline int atomicAdd(int *counter, int value) {
     *counter += value;
     return *counter - value;
 }
 
-template <typename T> inline T __ldg(const T *from) { return *from; }
 inline int64_t clock64() { return sim_cycles(); }
 inline unsigned __float_as_uint(float value) { return aw_float_to_bits(value); }
 inline float __uint_as_float(unsigned bits) { return aw_bits_to_float(bits); }
-inline float __fdividef(float a, float b) { return a / b; }
-#define __expf expf // glibc declares that name for itself
+
+#if SIM_LANES == 64
+#include "corex_builtins.cuh"
+#endif
 
 namespace sim {
 namespace {

@@ -1,13 +1,27 @@
-// The simulated platform's version of kernels/portable/primitives.cuh, which it hides by coming
-// first on the include path. It has no matrix unit.
+// Stands in for kernels/portable/nvidia.cuh, which is PTX, by coming first on the include path.
 #pragma once
+
+#include "sim/executor/matrix.h"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <type_traits>
+
+#define AW_LAUNCH_BOUNDS(threads, blocks)
+#define AW_MATRIX_UNIT 1
+
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
+
+// As in CUDA, an int beside an unsigned becomes unsigned.
+template <typename A, typename B> inline auto min(A a, B b) { return b < a ? b : a; }
+template <typename A, typename B> inline auto max(A a, B b) { return a < b ? b : a; }
 
 namespace aw {
 
-constexpr int kLanes = SIM_LANES;
+constexpr int kLanes = 32;
 
 using bf16 = __nv_bfloat16;
 using f16 = __half;
@@ -21,6 +35,9 @@ template <typename T> inline T from_float(float value);
 template <> inline f32 from_float<f32>(float value) { return value; }
 template <> inline f16 from_float<f16>(float value) { return __float2half_rn(value); }
 template <> inline bf16 from_float<bf16>(float value) { return __float2bfloat16_rn(value); }
+
+inline float quick_exp(float value) { return expf(value); }
+inline float quick_reciprocal(float value) { return 1.0F / value; }
 
 // As a default argument, the place of the call.
 struct Site {
@@ -59,8 +76,27 @@ inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void assume_global(const void *) {}
 
+template <typename T> inline T load_read_only(const T *from) { return *from; }
+
+constexpr bool kFetchesToRegisters = false;
 inline void start_copy(uint4 *to, const uint4 *from) { sim_start_copy(to, from); }
 inline void group_copies() { sim_group_copies(); }
 template <int kPending> inline void wait_for_copies() { sim_wait_for_copies(kPending); }
+
+inline uint4 ldmatrix_x4(const void *row, Site site = Site()) {
+    uint4 words = *static_cast<const uint4 *>(row);
+    sim_warp_instruction(sim_ldmatrix_x4, &words, site.file, site.line);
+    return words;
+}
+
+template <typename T> inline void mma_m16n8k16(float *d, uint4 a, uint2 b, Site site = Site()) {
+    sim_matrix_share share;
+    share.dtype = std::is_same_v<T, bf16> ? AW_BF16 : AW_F16;
+    memcpy(share.a, &a, sizeof a);
+    memcpy(share.b, &b, sizeof b);
+    memcpy(share.sums, d, sizeof share.sums);
+    sim_warp_instruction(sim_mma_m16n8k16, &share, site.file, site.line);
+    memcpy(d, share.sums, sizeof share.sums);
+}
 
 } // namespace aw

@@ -1,0 +1,112 @@
+/* Each instruction gathers whole matrices from the lanes, multiplies them and deals out the sums.
+ * The layouts are stated here as their sources state them, and share nothing with the kernels. */
+#include "matrix.h"
+
+#include "defects.h"
+
+#include "base/elements.h"
+
+enum { SIDE = 16 };
+
+typedef float matrix[SIDE][SIDE];
+
+static float f16_values[1 << 16];
+
+__attribute__((constructor)) static void list_f16_values(void) {
+    for (int bits = 0; bits < 1 << 16; bits++) {
+        f16_values[bits] = aw_f16_to_float((uint16_t)bits);
+    }
+}
+
+static inline float widen(aw_dtype dtype, uint16_t bits) {
+    return dtype == AW_BF16 ? aw_bf16_to_float(bits) : f16_values[bits];
+}
+
+/* d += a b, where b and d have so many columns. */
+static inline void multiply(matrix a, matrix b, matrix d, int columns) {
+    typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+    for (int m = 0; m < SIDE; m++) {
+        quad sums[SIDE / 4];
+        memcpy(sums, d[m], (size_t)columns * sizeof(float));
+        for (int k = 0; k < SIDE; k++) {
+            for (int n = 0; n < columns / 4; n++) {
+                sums[n] += a[m][k] * ((const quad *)b[k])[n];
+            }
+        }
+        memcpy(d[m], sums, (size_t)columns * sizeof(float));
+    }
+}
+
+static inline float *corex_sum(matrix d, int lane, int j, bool transposed) {
+    const int row = lane / 16 + 4 * j;
+    return transposed ? &d[lane % 16][row] : &d[row][lane % 16];
+}
+
+/* As the SDK's CUTLASS iterators have it: element j of a lane is always in column lane mod 16. */
+void sim_ivcorex_matrix_mad(void *const shares[]) {
+    const aw_dtype dtype = ((const sim_matrix_share *)shares[0])->dtype;
+    const sim_defect defect = sim_card_defect;
+    const bool transposed = defect == SIM_BF16_SUM_LAYOUT && dtype == AW_BF16;
+    const uint32_t kept_bits = defect == SIM_NARROW_SUMS ? ~0U << 13 : ~0U;
+    matrix a;
+    matrix b;
+    matrix d;
+    for (int lane = 0; lane < 64; lane++) {
+        const sim_matrix_share *share = shares[lane];
+        const int g = lane / 16;
+        for (int j = 0; j < 4; j++) {
+            const int row = defect == SIM_FACTOR_LAYOUT ? g + 4 * j : 2 * g + j % 2 + 8 * (j / 2);
+            a[row][lane % 16] = widen(dtype, share->a[j]);
+            b[row][lane % 16] = widen(dtype, share->b[j]);
+            *corex_sum(d, lane, j, transposed) = share->sums[j];
+        }
+    }
+    multiply(a, b, d, SIDE);
+    for (int lane = 0; lane < 64; lane++) {
+        sim_matrix_share *share = shares[lane];
+        for (int j = 0; j < 4; j++) {
+            const float sum = *corex_sum(d, lane, j, transposed);
+            share->sums[j] = aw_bits_to_float(aw_float_to_bits(sum) & kept_bits);
+        }
+    }
+}
+
+/* As the PTX manual has it, by a lane's group of four and its place in that. */
+void sim_mma_m16n8k16(void *const shares[]) {
+    const aw_dtype dtype = ((const sim_matrix_share *)shares[0])->dtype;
+    matrix a;
+    matrix b;
+    matrix d;
+    for (int lane = 0; lane < 32; lane++) {
+        const sim_matrix_share *share = shares[lane];
+        const int group = lane / 4;
+        const int pair = lane % 4 * 2;
+        for (int i = 0; i < 8; i++) {
+            a[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] = widen(dtype, share->a[i]);
+        }
+        for (int i = 0; i < 4; i++) {
+            b[pair + i % 2 + i / 2 * 8][group] = widen(dtype, share->b[i]);
+            d[group + i / 2 * 8][pair + i % 2] = share->sums[i];
+        }
+    }
+    multiply(a, b, d, SIDE / 2);
+    for (int lane = 0; lane < 32; lane++) {
+        sim_matrix_share *share = shares[lane];
+        for (int i = 0; i < 4; i++) {
+            share->sums[i] = d[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+        }
+    }
+}
+
+void sim_ldmatrix_x4(void *const shares[]) {
+    uint32_t rows[32][4];
+    for (int lane = 0; lane < 32; lane++) {
+        memcpy(rows[lane], shares[lane], sizeof rows[lane]);
+    }
+    for (int lane = 0; lane < 32; lane++) {
+        uint32_t *registers = shares[lane];
+        for (int i = 0; i < 4; i++) {
+            registers[i] = rows[8 * i + lane / 4][lane % 4];
+        }
+    }
+}
