@@ -5,7 +5,7 @@
 #include "../../include/anywarp.h"
 
 enum {
-    AW_BLOCK_THREADS = 256, /* of every portable kernel but the sort */
+    AW_BLOCK_THREADS = 256, /* of every portable kernel but the sort and the large tile */
     AW_SORT_THREADS = 1024,
     AW_SORT_BATCH = 8,          /* routes that a sorting thread holds at once */
     AW_SORT_MAX_BLOCKS = 32,    /* each reads every histogram */
@@ -15,6 +15,7 @@ enum {
     AW_SMALL_TOKENS =
         64, /* tiled.cu has two tiles, each with twice as many weight rows as tokens */
     AW_LARGE_TOKENS = 128,
+    AW_LARGE_WARPS = 8, /* of either width; fewer would run out of registers */
     AW_TILED_DEPTH_BYTES = 128,
     AW_TILED_MAX_STAGES = 3,
     AW_SIMT_SIDE = 128,

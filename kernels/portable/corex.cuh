@@ -80,10 +80,20 @@ __device__ inline void wait_for_previous_kernel() {}
 __device__ inline void let_next_kernel_start() {}
 
 // An asynchronous copy has hung this card.
-constexpr bool kFetchesToRegisters = true;
 __device__ inline void start_copy(uint4 *to, const uint4 *from) { *to = *from; }
 __device__ inline void group_copies() {}
 template <int kPending> __device__ inline void wait_for_copies() {}
+
+// With no branch, so that a thread's loads are all in flight together.
+struct Fetch {
+    typedef unsigned Words __attribute__((vector_size(16), may_alias)); // a uint4 stays in memory
+    Words held = {};
+
+    __device__ void start(uint4 *, const uint4 *from, bool) {
+        held = *reinterpret_cast<const Words *>(from);
+    }
+    __device__ void end(uint4 *to) const { *reinterpret_cast<Words *>(to) = held; }
+};
 
 #define AW_MATRIX_MAD 1
 

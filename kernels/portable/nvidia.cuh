@@ -71,9 +71,6 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
-// Whether a kernel does better to hold its next loads in registers than to use start_copy.
-constexpr bool kFetchesToRegisters = false;
-
 // Starts to copy from global to shared memory.
 __device__ inline void start_copy(uint4 *to, const uint4 *from) {
 #if __CUDA_ARCH__ >= 800
@@ -85,6 +82,17 @@ __device__ inline void start_copy(uint4 *to, const uint4 *from) {
     *to = *from;
 #endif
 }
+
+// The same, but a platform may hold the bytes in registers until end(), which comes before the
+// wait. `from` is readable even if the copy is not wanted.
+struct Fetch {
+    __device__ void start(uint4 *to, const uint4 *from, bool wanted) {
+        if (wanted) {
+            start_copy(to, from);
+        }
+    }
+    __device__ void end(uint4 *) const {}
+};
 
 // Makes a group of the copies that this thread has started since the last.
 __device__ inline void group_copies() {

@@ -26,6 +26,9 @@ constexpr int kPatchRows = kWarpRows / kRowPatches;
 constexpr int kPatchColumns = kWarpColumns / kColumnPatches;
 static_assert(simt_tiling(kLanes).tm == 4 && simt_tiling(kLanes).tn == 4, "a lane reads quads");
 
+// The compiler for 64 lanes, clang, loads all the unrolled terms first, and would spill with more.
+[[maybe_unused]] constexpr int kUnrolledTerms = kLanes == 64 ? 4 : kDepth;
+
 using Quad = Elements<float, 4>;
 using Staged = float[kDepth][kSide + 4]; // padded against bank conflicts
 
@@ -108,7 +111,7 @@ using Sums = float[kRowPatches * 4][kColumnPatches][4];
 
 __device__ inline void add_products(const Staged &inputs, const Staged &weights, int row,
                                     int column, Sums &sums) {
-#pragma unroll
+#pragma unroll kUnrolledTerms
     for (int k = 0; k < kDepth; ++k) {
         Quad left[kRowPatches];
         Quad right[kColumnPatches];

@@ -87,8 +87,8 @@ template <> struct Tile16<f16> : MmaTile<f16> {};
 // 2 g + 9 of column c, and in its sums rows g, g + 4, g + 8 and g + 12.
 //
 // So a lane's share of the right factor is four terms, which are one load once the terms are taken
-// in another order. Its share of the left is one term of four rows. B goes there, since no two
-// warps read the same rows of it, and the instruction makes the tile's transpose.
+// in another order. Its share of the left is one term of four rows. B goes there, since fewer
+// warps read each of its rows, and the instruction makes the tile's transpose.
 template <typename T> struct MadTile {
     using Operand = FourHalves;
     FourFloats sums = {};

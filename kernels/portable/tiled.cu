@@ -11,22 +11,25 @@
 
 namespace aw {
 
+constexpr int kLargeThreads = AW_LARGE_WARPS * kLanes;
+
 template <typename T, int kTokens, typename Sums> struct Tiled {
+    static constexpr int kThreads = kTokens == AW_LARGE_TOKENS ? kLargeThreads : AW_BLOCK_THREADS;
     static constexpr int kSize = Chunk<T>::kSize;
     static constexpr int kWeightRows = 2 * kTokens;
     static constexpr int kStagedRows = kTokens + kWeightRows;
     static constexpr int kDepth = AW_TILED_DEPTH_BYTES / sizeof(T);
     static constexpr int kRowChunks = kDepth / kSize;
-    static constexpr int kPassRows = AW_BLOCK_THREADS / kRowChunks;
+    static constexpr int kPassRows = kThreads / kRowChunks;
     static constexpr int kPasses = kStagedRows / kPassRows;
     static constexpr int kColumnWarps = 4;
-    static constexpr int kRowWarps = kBlockWarps / kColumnWarps;
+    static constexpr int kRowWarps = kThreads / kLanes / kColumnWarps;
     static constexpr int kRowTiles = kTokens / 16 / kRowWarps;
     static constexpr int kColumnTiles = kWeightRows / 16 / kColumnWarps;
     // Only the small tile is meant for few rows, and the tests would stall the large one.
     static constexpr bool kSkipsRows = kTokens == AW_SMALL_TOKENS;
     static constexpr int kUnrolledTurns = Sums::kUnit ? kDepth / 16 : 1;
-    static_assert(kRowWarps * kColumnWarps == kBlockWarps, "warps must fill the tile");
+    static_assert(kRowWarps * kColumnWarps * kLanes == kThreads, "warps must fill the tile");
     static_assert(kTokens % kPassRows == 0, "a pass must stay inside one operand");
 
     using Stage = StagedRow[kStagedRows];
@@ -81,29 +84,24 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
                pass * kPassRows + threadIdx.x / kRowChunks < tile.rows;
     }
 
-    // A thread's chunks between start_fetch and end_fetch, where they pass through registers.
-    using Held = uint4[kPasses];
+    using Fetches = Fetch[kPasses];
 
-    __device__ void start_fetch(const Sources &sources, int step, Stage &stage, Held &held) const {
+    __device__ void start_fetch(const Sources &sources, int step, Stage &stage,
+                                Fetches &fetches) const {
         uint4 *to = own_chunk(stage);
         const unsigned chunk = step * kRowChunks + threadIdx.x % kRowChunks;
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-            const uint4 *from = reinterpret_cast<const uint4 *>(sources.rows[pass]) + chunk;
-            if (kFetchesToRegisters) {
-                held[pass] = *from; // with no branch, so that all are in flight together
-            } else if (is_wanted(pass)) {
-                start_copy(to + pass * AW_BLOCK_THREADS, from);
-            }
+            fetches[pass].start(to + pass * kThreads,
+                                reinterpret_cast<const uint4 *>(sources.rows[pass]) + chunk,
+                                is_wanted(pass));
         }
     }
 
-    __device__ static void end_fetch(const Held &held, Stage &stage) {
-        if (kFetchesToRegisters) {
+    __device__ static void end_fetch(Stage &stage, const Fetches &fetches) {
 #pragma unroll
-            for (int pass = 0; pass < kPasses; ++pass) {
-                own_chunk(stage)[pass * AW_BLOCK_THREADS] = held[pass];
-            }
+        for (int pass = 0; pass < kPasses; ++pass) {
+            fetches[pass].end(own_chunk(stage) + pass * kThreads);
         }
     }
 
@@ -116,7 +114,7 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
                                    : third == 1 ? sources.weight_stride
                                                 : sources.second_stride;
             if (is_wanted(pass)) {
-                own_chunk(stage)[pass * AW_BLOCK_THREADS] =
+                own_chunk(stage)[pass * kThreads] =
                     bytes_of(load_chunk({nullptr, 0, stride}, sources.rows[pass], column,
                                         static_cast<int>(args.depth)));
             }
@@ -166,12 +164,12 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
         Stage *stages = reinterpret_cast<Stage *>(memory);
         const int ahead = args.stages - 1;
         const int whole_steps = sources.vectors ? static_cast<int>(args.depth) / kDepth : 0;
-        Held held = {};
+        Fetches fetches;
 #pragma unroll 1
         for (int step = 0; step < ahead; ++step) {
             if (step < whole_steps) {
-                start_fetch(sources, step, stages[step], held);
-                end_fetch(held, stages[step]);
+                start_fetch(sources, step, stages[step], fetches);
+                end_fetch(stages[step], fetches);
             }
             group_copies();
         }
@@ -196,7 +194,7 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
                     multiply(operands, sums);
                 }
                 if (k + 16 == kDepth) {
-                    end_fetch(held, free_stage());
+                    end_fetch(free_stage(), fetches);
                     wait_for_stage();
                     current = current == ahead ? 0 : current + 1;
                 }
@@ -206,7 +204,7 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
                 }
                 if (k == 0) {
                     if (step + ahead < whole_steps) {
-                        start_fetch(sources, step + ahead, free_stage(), held);
+                        start_fetch(sources, step + ahead, free_stage(), fetches);
                     }
                     group_copies();
                 }
@@ -231,7 +229,7 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
         const bool scatter = args.plan.route_of_row != nullptr && !args.gather;
 #pragma unroll 1
         for (int row = threadIdx.x / quads; row < min(16 * kRowWarps, tile.rows - first_row);
-             row += AW_BLOCK_THREADS / quads) {
+             row += kThreads / quads) {
             using Quad = Elements<float, 4>;
             Quad quad = *reinterpret_cast<const Quad *>(&band[row][column]);
             if (gated) {
@@ -304,5 +302,5 @@ template <typename T> __device__ void tiled_large(const aw_product_args &args) {
 AW_ENTRY_PER_TYPE(tiled_fma, aw_product_args, 2)
 AW_ENTRY(tiled, bf16, aw_product_args, AW_BLOCK_THREADS, 3)
 AW_ENTRY(tiled, f16, aw_product_args, AW_BLOCK_THREADS, 3)
-AW_ENTRY(tiled_large, bf16, aw_product_args, AW_BLOCK_THREADS, 1)
-AW_ENTRY(tiled_large, f16, aw_product_args, AW_BLOCK_THREADS, 1)
+AW_ENTRY(tiled_large, bf16, aw_product_args, aw::kLargeThreads, 1)
+AW_ENTRY(tiled_large, f16, aw_product_args, aw::kLargeThreads, 1)

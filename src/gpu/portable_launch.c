@@ -47,7 +47,8 @@ aw_status aw_launch_tiled(aw_gpu *gpu, const aw_product_args *args, int tile_row
         .entry =
             aw_typed_entry(tile_rows == AW_LARGE_TOKENS ? AW_ENTRY_tiled_large_bf16 : small, dtype),
         .blocks = token_tiles * aw_ceil_div(args->features, tile_features),
-        .threads = AW_BLOCK_THREADS,
+        .threads = tile_rows == AW_LARGE_TOKENS ? AW_LARGE_WARPS * aw_gpu_facts(gpu)->warp_lanes
+                                                : AW_BLOCK_THREADS,
         .shared_bytes = staged.stages * aw_tiled_stage_bytes(tile_rows),
         .overlap = true};
     return aw_gpu_launch(gpu, &launch, &staged, stream);

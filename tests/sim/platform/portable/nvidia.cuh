@@ -78,10 +78,18 @@ inline void assume_global(const void *) {}
 
 template <typename T> inline T load_read_only(const T *from) { return *from; }
 
-constexpr bool kFetchesToRegisters = false;
 inline void start_copy(uint4 *to, const uint4 *from) { sim_start_copy(to, from); }
 inline void group_copies() { sim_group_copies(); }
 template <int kPending> inline void wait_for_copies() { sim_wait_for_copies(kPending); }
+
+struct Fetch {
+    void start(uint4 *to, const uint4 *from, bool wanted) {
+        if (wanted) {
+            start_copy(to, from);
+        }
+    }
+    void end(uint4 *) const {}
+};
 
 inline uint4 ldmatrix_x4(const void *row, Site site = Site()) {
     uint4 words = *static_cast<const uint4 *>(row);
