@@ -7,7 +7,7 @@ list(JOIN version_parts "." version)
 project(anywarp VERSION ${version} LANGUAGES C
         DESCRIPTION "The matrix work of mixture-of-experts models, on GPUs and CPUs")
 
-option(ANYWARP_GPU "Compile the GPU kernels if nvcc is found" ON)
+option(ANYWARP_GPU "Compile the GPU kernels if nvcc or the CoreX SDK is found" ON)
 option(ANYWARP_REQUIRE_GPU "Fail instead of leaving a GPU kernel out" OFF)
 option(ANYWARP_CLI "Build the anywarp command, which needs Jansson" ON)
 option(ANYWARP_TESTS "Build the C tests if cmocka is found" ON)
@@ -46,13 +46,29 @@ include_directories(include src kernels cli)
 
 # ---- The library ----
 
-include(cmake/GpuKernels.cmake)
-anywarp_gpu_images(image_sources)
 include(cmake/BuildId.cmake)
+include(cmake/GpuKernels.cmake)
+include(cmake/Launcher.cmake)
+anywarp_kernels_id(kernels_id_source)
+anywarp_find_corex(corex_sdk)
+set(corex_launcher "")
+if(corex_sdk)
+    set(corex_launcher ${PROJECT_BINARY_DIR}/libanywarp_corex.so)
+    anywarp_corex_launcher(${corex_sdk} ${corex_launcher})
+endif()
+anywarp_gpu_images(image_sources)
 anywarp_build_id(build_id_source ${image_sources})
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-add_library(anywarp_objects OBJECT ${library_sources} ${image_sources} ${build_id_source})
+add_library(anywarp_objects OBJECT ${library_sources} ${image_sources} ${build_id_source}
+                                   ${kernels_id_source})
+add_dependencies(anywarp_objects anywarp_kernels_id)
+if(corex_sdk)
+    add_dependencies(anywarp_objects anywarp_launcher)
+endif()
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_source_files_properties(src/gpu/launcher_file.c PROPERTIES
+                            COMPILE_DEFINITIONS AW_BIN_TO_LIB="${bin_to_lib}")
 set_target_properties(anywarp_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
                                                  C_VISIBILITY_PRESET hidden)
 

@@ -1,6 +1,6 @@
 # The front door to the CMake build. Each goal first installs what it needs.
 #
-#   make                  build/anywarp and build/libanywarp.so
+#   make                  build/anywarp and build/libanywarp.so; with the CoreX SDK, its launcher too
 #   make run [ARGS=...]   one MoE block, checked and timed
 #   make test             every test that this machine can run
 #   make sim              build/sim, a simulated SDK that runs the GPU kernels on the CPU
@@ -39,9 +39,8 @@ test:
 	cd $(BUILD) && ctest --output-on-failure --parallel $(JOBS)
 	ANYWARP_BIN="$(abspath $(BUILD))/anywarp" "$(VENV)/bin/python" -m pytest -q tests/python
 
-# A library built without nvcc opens no driver, not even this one.
 sim:
-	@scripts/setup build nvcc
+	@scripts/setup build sim
 	@$(CONFIGURE)
 	@$(COMPILE) --target anywarp_programs anywarp_sim
 

@@ -132,7 +132,12 @@ endfunction()
 
 # Sets `result` to the C files that define the images.
 function(anywarp_gpu_images result)
-    anywarp_choose_gpu_targets()
+    if(NOT corex_sdk) # whose nvcc only prints a version
+        anywarp_choose_gpu_targets()
+    endif()
+    if(portable_targets)
+        anywarp_nvcc_launcher("${nvcc}" "${portable_targets}")
+    endif()
     set(images "")
     foreach(family portable hopper)
         file(GLOB sources CONFIGURE_DEPENDS kernels/${family}/*.cu)

@@ -22,6 +22,14 @@ function(anywarp_add_test name program)
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900 ${ARGN})
 endfunction()
 
+if(corex_launcher) # a program looks for it in its own folder
+    file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/tests/netlib)
+    foreach(folder tests tests/netlib)
+        file(CREATE_LINK ${corex_launcher} ${PROJECT_BINARY_DIR}/${folder}/libanywarp_corex.so
+             SYMBOLIC)
+    endforeach()
+endif()
+
 add_custom_target(anywarp_tests)
 add_dependencies(anywarp_tests anywarp_programs)
 foreach(source IN LISTS test_sources)

@@ -41,10 +41,11 @@ aw_status aw_linear_problem(const aw_linear_desc *desc, aw_problem *problem);
 /* Enqueues some calls on the stream. */
 typedef aw_status (*aw_work)(void *user, aw_stream stream);
 
-/* Work that can be repeated: a CUDA graph on a GPU, and the function itself on the CPU, where user
- * must outlive it. The stream is not the default one. */
+/* Work that can be repeated: a CUDA graph where aw_records_graphs says so, and otherwise the
+ * function itself, so user must outlive it. The stream is not the default one. */
 typedef struct aw_recording aw_recording;
 
+bool aw_records_graphs(const aw_context *context);
 aw_status aw_record(aw_context *context, aw_stream stream, aw_work work, void *user,
                     aw_recording **recording);
 /* Runs the work once and waits for it. microseconds may be NULL. */
@@ -55,7 +56,7 @@ void aw_recording_destroy(aw_recording *recording);
  * memory is aligned to 16 bytes. */
 aw_status aw_probe_read(aw_context *context, const void *memory, int64_t bytes, aw_stream stream);
 
-/* Enqueues a kernel that holds `blocks` multiprocessors for about this long. GPU only. */
+/* Enqueues a kernel that holds `blocks` multiprocessors for about this long. NVIDIA only. */
 aw_status aw_probe_occupy(aw_context *context, int blocks, int64_t microseconds, aw_stream stream);
 
 /* Enqueues seeded random values, uniform with mean 0 and this deviation, in a float type. */

@@ -3,6 +3,7 @@
 #include "base/status.h"
 #include "context.h"
 #include "cpu/probe.h"
+#include "gpu/device.h"
 #include "gpu/graph.h"
 #include "gpu/probe.h"
 #include "internal.h"
@@ -21,20 +22,15 @@ struct aw_recording {
 
 static bool on_gpu(const aw_context *context) { return context->facts.kind == AW_DEVICE_GPU; }
 
-/* Returns the call's status from the calling function, with the device current during the call. */
-#define RETURN_ON_DEVICE(context, call)                                                            \
-    do {                                                                                           \
-        bool switched = false;                                                                     \
-        AW_TRY((context)->backend->enter((context)->device, &switched));                           \
-        const aw_status call_status = (call);                                                      \
-        (context)->backend->leave((context)->device, switched);                                    \
-        return call_status;                                                                        \
-    } while (0)
+bool aw_records_graphs(const aw_context *context) {
+    return on_gpu(context) && ((const aw_gpu *)context->device)->graphs;
+}
 
 static aw_status capture(aw_recording *recording) {
     aw_context *context = recording->context;
-    RETURN_ON_DEVICE(context, aw_graph_capture(context->device, recording->stream, recording->work,
-                                               recording->user, &recording->graph));
+    AW_RETURN_ON_DEVICE(context,
+                        aw_graph_capture(context->device, recording->stream, recording->work,
+                                         recording->user, &recording->graph));
 }
 
 aw_status aw_record(aw_context *context, aw_stream stream, aw_work work, void *user,
@@ -75,8 +71,8 @@ aw_status aw_replay(aw_recording *recording, double *microseconds) {
     if (!on_gpu(context)) {
         return replay_on_cpu(recording, microseconds);
     }
-    RETURN_ON_DEVICE(context, aw_graph_replay(context->device, &recording->graph, recording->stream,
-                                              microseconds));
+    AW_RETURN_ON_DEVICE(context, aw_graph_replay(context->device, &recording->graph,
+                                                 recording->stream, microseconds));
 }
 
 void aw_recording_destroy(aw_recording *recording) {
@@ -105,7 +101,7 @@ aw_status aw_probe_read(aw_context *context, const void *memory, int64_t bytes, 
         aw_cpu_read(context->device, memory, bytes);
         return AW_OK;
     }
-    RETURN_ON_DEVICE(context, aw_gpu_read(context->device, memory, bytes, stream));
+    AW_RETURN_ON_DEVICE(context, aw_gpu_read(context->device, memory, bytes, stream));
 }
 
 aw_status aw_probe_occupy(aw_context *context, int blocks, int64_t microseconds, aw_stream stream) {
@@ -118,7 +114,7 @@ aw_status aw_probe_occupy(aw_context *context, int blocks, int64_t microseconds,
     if (!on_gpu(context)) {
         return AW_FAIL(AW_UNSUPPORTED, "only a GPU has multiprocessors to hold");
     }
-    RETURN_ON_DEVICE(context, aw_gpu_occupy(context->device, blocks, microseconds, stream));
+    AW_RETURN_ON_DEVICE(context, aw_gpu_occupy(context->device, blocks, microseconds, stream));
 }
 
 aw_status aw_fill_random(aw_context *context, void *memory, aw_dtype dtype, int64_t count,
@@ -134,6 +130,6 @@ aw_status aw_fill_random(aw_context *context, void *memory, aw_dtype dtype, int6
         aw_cpu_fill_random(context->device, memory, dtype, count, deviation, seed);
         return AW_OK;
     }
-    RETURN_ON_DEVICE(context, aw_gpu_fill_random(context->device, memory, dtype, count, deviation,
-                                                 seed, stream));
+    AW_RETURN_ON_DEVICE(context, aw_gpu_fill_random(context->device, memory, dtype, count,
+                                                    deviation, seed, stream));
 }

@@ -178,7 +178,7 @@ static aw_status read_twice(void *context, aw_stream stream) {
     return aw_probe_read(context, read_memory, 1 << 20, stream);
 }
 
-static void an_old_driver_launches_but_does_not_record(void **state) {
+static void an_old_driver_launches_and_times_without_graphs(void **state) {
     (void)state;
     USE_SDK("old", "lib/libcuda.so");
     aw_context *context = open_gpu(0);
@@ -188,8 +188,14 @@ static void an_old_driver_launches_but_does_not_record(void **state) {
     aw_stream stream = NULL;
     aw_recording *recording = NULL;
     ASSERT_OK(aw_stream_create(context, &stream));
-    ASSERT_FAILS(aw_record(context, stream, read_twice, context, &recording), AW_UNSUPPORTED,
-                 "too old to record");
+    double microseconds = 0;
+    assert_false(aw_records_graphs(context));
+    ASSERT_OK(aw_malloc(context, 1 << 20, &read_memory));
+    ASSERT_OK(aw_record(context, stream, read_twice, context, &recording));
+    ASSERT_OK(aw_replay(recording, &microseconds));
+    assert_float_equal(microseconds, 2 * FAKE_LAUNCH_MICROSECONDS, 1e-3);
+    aw_recording_destroy(recording);
+    ASSERT_OK(aw_free(context, read_memory));
     ASSERT_OK(aw_stream_destroy(context, stream));
     aw_context_destroy(context);
 }
@@ -350,7 +356,7 @@ int main(void) {
         DRIVER_TEST(each_lack_of_a_gpu_is_named),
         DRIVER_TEST(hopper_kernels_load_on_hopper_alone),
         DRIVER_TEST(hopper_runs_without_its_own_kernels),
-        DRIVER_TEST(an_old_driver_launches_but_does_not_record),
+        DRIVER_TEST(an_old_driver_launches_and_times_without_graphs),
         DRIVER_TEST(two_devices_leave_the_current_context_alone),
         DRIVER_TEST(launches_carry_their_attributes),
         DRIVER_TEST(tensor_maps_drop_the_first_stride),

@@ -40,6 +40,10 @@ static aw_recording *record(test_device *device, aw_work work, void *user) {
 /* A capture fails if the call allocates or waits, and its replays go wrong if the call read its
  * routes or offsets on the host. */
 static void try_in_a_capture(subject *row, test_case spec, int replays) {
+    if (subject_is_on_gpu(row) && !aw_records_graphs(row->device->context)) {
+        row->cases.skipped++;
+        return;
+    }
     trial *call = subject_start(row, spec);
     if (!call) {
         return;
@@ -170,6 +174,10 @@ static int rounds_of_a_race(const subject *row) {
     return subject_is_on_gpu(row) && !row->quick ? 16 : 2;
 }
 
+static bool may_be_held(const subject *row) {
+    return subject_is_on_gpu(row) && !row->device->facts->corex;
+}
+
 /* The work's recording in odd rounds, and the work itself in the others. */
 static void run_closely(subject *row, aw_recording *recording, aw_work work, void *user,
                         int round) {
@@ -178,7 +186,7 @@ static void run_closely(subject *row, aw_recording *recording, aw_work work, voi
         return;
     }
     /* Holds the stream until every call is queued, so that they do follow closely. */
-    if (subject_is_on_gpu(row)) {
+    if (may_be_held(row)) {
         ASSERT_OK(aw_probe_occupy(row->device->context, 1, 300, row->device->stream));
     }
     ASSERT_OK(work(user, row->device->stream));
@@ -348,7 +356,9 @@ static void two_streams_run_beside_a_long_kernel(subject *row) {
             ASSERT_OK(aw_stream_create(context, &streams[s]));
         }
         const int held = i == 1 ? processors / 2 : processors - 2;
-        ASSERT_OK(aw_probe_occupy(context, (int)aw_max(held, 1), 10000, streams[2]));
+        if (may_be_held(row)) {
+            ASSERT_OK(aw_probe_occupy(context, (int)aw_max(held, 1), 10000, streams[2]));
+        }
         for (int round = 0; round < (row->quick ? 2 : 16); round++) {
             ASSERT_OK(trial_launch(calls.links[round % 2], streams[round % 2]));
         }

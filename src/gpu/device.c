@@ -1,9 +1,12 @@
 #include "gpu/device.h"
 
 #include "base/status.h"
+#include "gpu/graph.h"
+#include "gpu/library.h"
 #include "gpu/modules.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 const aw_facts *aw_gpu_facts(const aw_gpu *gpu) { return &gpu->facts; }
 
@@ -48,6 +51,11 @@ static aw_status read_attributes(aw_gpu *gpu) {
     }
     facts->cache_bytes = cache_bytes;
     facts->compute_capability = 10 * major + minor;
+    /* A BI-V100 reports the compute capability of NVIDIA's V100. */
+    facts->corex = facts->warp_lanes == 64 || strstr(facts->name, "Iluvatar");
+    if (facts->corex) {
+        return AW_OK;
+    }
 
     /* Not every card has more shared memory to opt in to. */
     int opt_in = 0;
@@ -89,10 +97,13 @@ static aw_status join_context(aw_gpu *gpu) {
 }
 
 static aw_status set_up(aw_gpu *gpu, int index) {
+    const char *log = getenv("ANYWARP_LOG");
+    gpu->log = log && log[0] && strcmp(log, "0") != 0;
     AW_TRY(aw_modules_present());
     AW_TRY(aw_driver_open(&gpu->driver));
     AW_TRY(choose_device(gpu, index));
     AW_TRY(read_facts(gpu));
+    AW_TRY(aw_graphs_decide(gpu));
     AW_TRY(join_context(gpu));
     bool switched = false;
     AW_TRY(aw_gpu_enter(gpu, &switched));
@@ -138,6 +149,7 @@ void aw_gpu_close(void *device) {
     if (gpu->holds_primary) {
         gpu->driver.release_primary(gpu->device);
     }
+    aw_library_close(gpu->launcher_library);
     aw_driver_close(&gpu->driver);
     free(gpu);
 }

@@ -4,17 +4,24 @@
 
 #include "gpu/driver.h"
 #include "gpu/launch.h"
+#include "launcher/abi.h"
 
 struct aw_gpu {
     aw_driver driver;
     aw_facts facts;
     int clock_khz;
+    bool log;    /* ANYWARP_LOG */
+    bool graphs; /* work is recorded in them for timing */
     aw_cu_device device;
     aw_cu_context context;
     bool holds_primary; /* or else the context is the caller's */
     /* A module is kept at the first of its entries. What is not loaded is NULL. */
     aw_cu_module modules[AW_ENTRY_COUNT];
     aw_cu_function functions[AW_ENTRY_COUNT];
+    /* In place of those, where a launcher library holds the kernels. */
+    void *launcher_library;
+    const aw_launcher *launcher;
+    const aw_launcher_kernel *kernels[AW_ENTRY_COUNT];
     /* The architecture that each was compiled for, which may be older than the card's. */
     int built_for[AW_ENTRY_COUNT];
 };

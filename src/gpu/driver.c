@@ -8,7 +8,25 @@
 
 #define REQUIRED(field, name, ...) {#name, offsetof(aw_driver, field), true},
 #define OPTIONAL(field, name, ...) {#name, offsetof(aw_driver, field), false},
-static const aw_symbol symbols[] = {AW_CU_REQUIRED(REQUIRED) AW_CU_OPTIONAL(OPTIONAL){0}};
+static const aw_symbol symbols[] = {AW_CU_REQUIRED(REQUIRED) AW_CU_OPTIONAL(OPTIONAL)
+                                        AW_CU_BEFORE_11(OPTIONAL){0}};
+static const aw_symbol later_symbols[] = {AW_CU_FROM_11(OPTIONAL){0}};
+
+static aw_status bind_by_version(aw_driver *driver) {
+    int version = 0;
+    AW_TRY(aw_driver_check(driver, driver->version(&version), "read the driver's version"));
+    if (version >= 11000) {
+        aw_library_bind(driver->library, later_symbols, driver);
+    }
+    if (driver->release_primary_v2) {
+        driver->release_primary = driver->release_primary_v2;
+    }
+    if (!driver->release_primary) {
+        return AW_FAIL(AW_NO_DEVICE,
+                       "the GPU driver is too old: it lacks cuDevicePrimaryCtxRelease");
+    }
+    return AW_OK;
+}
 
 aw_status aw_driver_open(aw_driver *driver) {
     static const char *const names[] = {"libcuda.so.1", "libcuda.so", NULL};
@@ -22,7 +40,7 @@ aw_status aw_driver_open(aw_driver *driver) {
         return AW_FAIL(AW_NO_DEVICE, "no GPU: the driver does not start: %s (CUDA error %u)",
                        aw_driver_explain(driver, result), result);
     }
-    return AW_OK;
+    return bind_by_version(driver);
 }
 
 void aw_driver_close(aw_driver *driver) { aw_library_close(driver->library); }

@@ -10,7 +10,10 @@
 typedef struct aw_driver {
     void *library;
     AW_CU_REQUIRED(AW_CU_FIELD)
-    AW_CU_OPTIONAL(AW_CU_FIELD) /* NULL where the driver lacks them */
+    /* NULL where the driver lacks them. release_primary is the newest form that it has. */
+    AW_CU_OPTIONAL(AW_CU_FIELD)
+    AW_CU_BEFORE_11(AW_CU_FIELD)
+    AW_CU_FROM_11(AW_CU_FIELD)
 } aw_driver;
 #undef AW_CU_FIELD
 

@@ -82,7 +82,7 @@ typedef struct aw_cu_launch_config {
 } aw_cu_launch_config;
 
 /* X(field, symbol, parameters...). Each returns an aw_cu_result. A symbol's suffix fixes its ABI.
- */
+ * The required ones are all in CUDA 10.2, which is what CoreX offers. */
 #define AW_CU_REQUIRED(X)                                                                          \
     X(init, cuInit, unsigned)                                                                      \
     X(version, cuDriverGetVersion, int *)                                                          \
@@ -93,7 +93,6 @@ typedef struct aw_cu_launch_config {
     X(device_memory, cuDeviceTotalMem_v2, size_t *, aw_cu_device)                                  \
     X(device_attribute, cuDeviceGetAttribute, int *, unsigned, aw_cu_device)                       \
     X(retain_primary, cuDevicePrimaryCtxRetain, aw_cu_context *, aw_cu_device)                     \
-    X(release_primary, cuDevicePrimaryCtxRelease_v2, aw_cu_device)                                 \
     X(current_context, cuCtxGetCurrent, aw_cu_context *)                                           \
     X(current_device, cuCtxGetDevice, aw_cu_device *)                                              \
     X(push_context, cuCtxPushCurrent_v2, aw_cu_context)                                            \
@@ -117,20 +116,29 @@ typedef struct aw_cu_launch_config {
     X(record_event, cuEventRecord, aw_cu_event, aw_cu_stream)                                      \
     X(elapsed_time, cuEventElapsedTime, float *, aw_cu_event, aw_cu_event)
 
-/* Only measuring needs these. */
-#define AW_CU_GRAPHS(X)                                                                            \
+#define AW_CU_CAPTURE(X)                                                                           \
     X(begin_capture, cuStreamBeginCapture_v2, aw_cu_stream, unsigned)                              \
     X(end_capture, cuStreamEndCapture, aw_cu_stream, aw_cu_graph *)                                \
-    X(instantiate, cuGraphInstantiateWithFlags, aw_cu_executable *, aw_cu_graph,                   \
-      unsigned long long)                                                                          \
     X(destroy_graph, cuGraphDestroy, aw_cu_graph)                                                  \
-    X(upload_graph, cuGraphUpload, aw_cu_executable, aw_cu_stream)                                 \
     X(launch_graph, cuGraphLaunch, aw_cu_executable, aw_cu_stream)                                 \
     X(destroy_executable, cuGraphExecDestroy, aw_cu_executable)
 
 #define AW_CU_OPTIONAL(X)                                                                          \
-    AW_CU_GRAPHS(X)                                                                                \
-    X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, unsigned *)                        \
+    AW_CU_CAPTURE(X)                                                                               \
+    X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, unsigned *)
+
+/* Later toolkits no longer declare these forms. */
+#define AW_CU_BEFORE_11(X)                                                                         \
+    X(release_primary, cuDevicePrimaryCtxRelease, aw_cu_device)                                    \
+    X(instantiate_with_log, cuGraphInstantiate, aw_cu_executable *, aw_cu_graph, void **, char *,  \
+      size_t)
+
+/* Not sought in a driver that reports an older version, whatever it exports. */
+#define AW_CU_FROM_11(X)                                                                           \
+    X(release_primary_v2, cuDevicePrimaryCtxRelease_v2, aw_cu_device)                              \
+    X(instantiate, cuGraphInstantiateWithFlags, aw_cu_executable *, aw_cu_graph,                   \
+      unsigned long long)                                                                          \
+    X(upload_graph, cuGraphUpload, aw_cu_executable, aw_cu_stream)                                 \
     X(load_function, cuFuncLoad, aw_cu_function)                                                   \
     X(launch_with_attributes, cuLaunchKernelEx, const aw_cu_launch_config *, aw_cu_function,       \
       void **, void **)                                                                            \

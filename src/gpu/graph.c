@@ -4,10 +4,26 @@
 #include "gpu/device.h"
 #include "gpu/probe.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 static bool has_graphs(const aw_driver *driver) {
 #define AND_PRESENT(field, ...) &&driver->field
-    return true AW_CU_GRAPHS(AND_PRESENT);
+    return (driver->instantiate || driver->instantiate_with_log) AW_CU_CAPTURE(AND_PRESENT);
 #undef AND_PRESENT
+}
+
+aw_status aw_graphs_decide(aw_gpu *gpu) {
+    const char *value = getenv("ANYWARP_GRAPHS");
+    bool wanted = !gpu->facts.corex; /* graphs have hung those cards */
+    if (value && value[0]) {
+        if (strcmp(value, "0") != 0 && strcmp(value, "1") != 0) {
+            return AW_FAIL(AW_INVALID_ARGUMENT, "ANYWARP_GRAPHS is '%.100s', not 0 or 1", value);
+        }
+        wanted = value[0] == '1';
+    }
+    gpu->graphs = wanted && has_graphs(&gpu->driver);
+    return AW_OK;
 }
 
 static aw_status capture(const aw_driver *driver, aw_stream stream, aw_work work, void *user,
@@ -22,24 +38,35 @@ static aw_status capture(const aw_driver *driver, aw_stream stream, aw_work work
     return aw_driver_check(driver, ended, "end a graph capture");
 }
 
-aw_status aw_graph_capture(aw_gpu *gpu, aw_stream stream, aw_work work, void *user,
-                           aw_graph *graph) {
-    const aw_driver *driver = &gpu->driver;
-    if (!has_graphs(driver)) {
-        return AW_FAIL(AW_UNSUPPORTED, "the GPU driver is too old to record graphs");
-    }
+static aw_status make_executable(const aw_driver *driver, aw_stream stream, aw_graph *graph) {
     aw_cu_graph captured = NULL;
-    aw_status status = capture(driver, stream, work, user, &captured);
+    aw_status status = capture(driver, stream, graph->work, graph->user, &captured);
     if (status == AW_OK) {
-        status = aw_driver_check(driver, driver->instantiate(&graph->executable, captured, 0),
-                                 "instantiate a graph");
+        const aw_cu_result result =
+            driver->instantiate
+                ? driver->instantiate(&graph->executable, captured, 0)
+                : driver->instantiate_with_log(&graph->executable, captured, NULL, NULL, 0);
+        status = aw_driver_check(driver, result, "instantiate a graph");
     }
     if (captured) {
         driver->destroy_graph(captured);
     }
     AW_TRY(status);
-    AW_TRY(
-        aw_driver_check(driver, driver->upload_graph(graph->executable, stream), "upload a graph"));
+    if (!driver->upload_graph) {
+        return AW_OK;
+    }
+    return aw_driver_check(driver, driver->upload_graph(graph->executable, stream),
+                           "upload a graph");
+}
+
+aw_status aw_graph_capture(aw_gpu *gpu, aw_stream stream, aw_work work, void *user,
+                           aw_graph *graph) {
+    const aw_driver *driver = &gpu->driver;
+    graph->work = work;
+    graph->user = user;
+    if (gpu->graphs) {
+        AW_TRY(make_executable(driver, stream, graph));
+    }
     AW_TRY(aw_driver_check(driver, driver->create_event(&graph->start, AW_CU_EVENT_DEFAULT),
                            "create an event"));
     return aw_driver_check(driver, driver->create_event(&graph->stop, AW_CU_EVENT_DEFAULT),
@@ -49,7 +76,9 @@ aw_status aw_graph_capture(aw_gpu *gpu, aw_stream stream, aw_work work, void *us
 static aw_status start_clock(aw_gpu *gpu, const aw_graph *graph, aw_stream stream) {
     /* Holds the stream while the host submits the graph, so that only the GPU's time counts. */
     enum { HEAD_START_MICROSECONDS = 200 };
-    AW_TRY(aw_gpu_occupy(gpu, 1, HEAD_START_MICROSECONDS, stream));
+    if (graph->executable && !gpu->facts.corex) {
+        AW_TRY(aw_gpu_occupy(gpu, 1, HEAD_START_MICROSECONDS, stream));
+    }
     return aw_driver_check(&gpu->driver, gpu->driver.record_event(graph->start, stream),
                            "record an event");
 }
@@ -60,15 +89,17 @@ aw_status aw_graph_replay(aw_gpu *gpu, const aw_graph *graph, aw_stream stream,
     if (microseconds) {
         AW_TRY(start_clock(gpu, graph, stream));
     }
-    AW_TRY(
-        aw_driver_check(driver, driver->launch_graph(graph->executable, stream), "launch a graph"));
+    AW_TRY(graph->executable
+               ? aw_driver_check(driver, driver->launch_graph(graph->executable, stream),
+                                 "launch a graph")
+               : graph->work(graph->user, stream));
     AW_TRY(aw_driver_check(driver, driver->record_event(graph->stop, stream), "record an event"));
-    AW_TRY(aw_driver_check(driver, driver->synchronize(stream), "finish a graph's work"));
+    AW_TRY(aw_driver_check(driver, driver->synchronize(stream), "finish the recorded work"));
     if (microseconds) {
         float milliseconds = 0;
         AW_TRY(aw_driver_check(driver,
                                driver->elapsed_time(&milliseconds, graph->start, graph->stop),
-                               "time a graph"));
+                               "time the recorded work"));
         *microseconds = 1e3 * (double)milliseconds;
     }
     return AW_OK;

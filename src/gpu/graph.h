@@ -1,4 +1,5 @@
-/* Work captured in a CUDA graph, and its timed replay. The GPU's context is current throughout. */
+/* Work to repeat and time, captured in a CUDA graph where the GPU uses them. The GPU's context is
+ * current throughout. */
 #ifndef AW_GPU_GRAPH_H
 #define AW_GPU_GRAPH_H
 
@@ -7,9 +8,14 @@
 #include "internal.h"
 
 typedef struct aw_graph {
-    aw_cu_executable executable;
+    aw_work work;
+    void *user;
+    aw_cu_executable executable; /* NULL without graphs: a replay then calls `work` */
     aw_cu_event start, stop;
 } aw_graph;
+
+/* Sets gpu->graphs, from the card, its driver and ANYWARP_GRAPHS. */
+aw_status aw_graphs_decide(aw_gpu *gpu);
 
 /* graph starts as zeros. Release it whatever the result. */
 aw_status aw_graph_capture(aw_gpu *gpu, aw_stream stream, aw_work work, void *user,

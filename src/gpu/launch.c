@@ -2,6 +2,7 @@
 
 #include "base/status.h"
 #include "gpu/device.h"
+#include "gpu/launcher.h"
 #include "gpu/modules.h"
 
 #include <inttypes.h>
@@ -34,19 +35,22 @@ static aw_cu_result launch_with_attributes(const aw_gpu *gpu, const aw_launch *l
                                               NULL);
 }
 
-aw_status aw_gpu_launch(aw_gpu *gpu, const aw_launch *launch, const void *argument,
-                        aw_stream stream) {
+aw_status aw_gpu_launch_sized(aw_gpu *gpu, const aw_launch *launch, const void *argument,
+                              size_t argument_bytes, aw_stream stream) {
     const aw_driver *driver = &gpu->driver;
     const char *name = aw_entry_name(launch->entry);
     aw_cu_function function = gpu->functions[launch->entry];
     /* Code for an older architecture lacks the wait that makes an early start safe. */
     const bool has_attributes =
-        gpu->built_for[launch->entry] >= 90 && driver->launch_with_attributes;
-    if (!function || (launch->cluster > 1 && !has_attributes)) {
+        function && gpu->built_for[launch->entry] >= 90 && driver->launch_with_attributes;
+    if ((!function && !gpu->kernels[launch->entry]) || (launch->cluster > 1 && !has_attributes)) {
         return AW_FAIL(AW_UNSUPPORTED, "%s cannot run on %s", name, gpu->facts.name);
     }
     if (launch->blocks < 1 || launch->blocks > INT32_MAX) {
         return AW_FAIL(AW_UNSUPPORTED, "%s cannot run as %" PRId64 " blocks", name, launch->blocks);
+    }
+    if (gpu->launcher) {
+        return aw_launcher_launch(gpu, launch, argument, argument_bytes, stream);
     }
     void *parameters[] = {(void *)argument};
     const aw_cu_result result =
@@ -54,9 +58,8 @@ aw_status aw_gpu_launch(aw_gpu *gpu, const aw_launch *launch, const void *argume
             ? launch_with_attributes(gpu, launch, parameters, stream)
             : driver->launch(function, (unsigned)launch->blocks, 1, 1, (unsigned)launch->threads, 1,
                              1, (unsigned)launch->shared_bytes, stream, parameters, NULL);
-    return aw_driver_check(driver, result,
-                           "launch %s (%" PRId64 " blocks of %d threads, %d shared bytes)", name,
-                           launch->blocks, launch->threads, launch->shared_bytes);
+    return aw_driver_check(driver, result, "launch " AW_LAUNCH_FORMAT, name, launch->blocks,
+                           launch->threads, launch->shared_bytes);
 }
 
 static unsigned l2_promotion(int fetch_bytes) {

@@ -21,9 +21,14 @@ typedef struct aw_launch {
     bool overlap;
 } aw_launch;
 
-/* Every entry point takes one struct by value. */
-aw_status aw_gpu_launch(aw_gpu *gpu, const aw_launch *launch, const void *argument,
-                        aw_stream stream);
+/* Every entry point takes one struct by value, whose size is held against a launcher library's. */
+#define aw_gpu_launch(gpu, launch, argument, stream)                                               \
+    aw_gpu_launch_sized(gpu, launch, argument, sizeof *(argument), stream)
+aw_status aw_gpu_launch_sized(aw_gpu *gpu, const aw_launch *launch, const void *argument,
+                              size_t argument_bytes, aw_stream stream);
+
+/* For a message: the entry's name, its blocks, its threads and its shared bytes. */
+#define AW_LAUNCH_FORMAT "%s (%" PRId64 " blocks of %d threads, %d shared bytes)"
 
 /* A TMA view of 16-bit elements with the 128-byte swizzle; what lies outside reads as zero.
  * Dimension 0 is the contiguous one. */

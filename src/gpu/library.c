@@ -61,6 +61,10 @@ static aw_status open_library(const char *what, const char *const *names, bool s
     for (const char *const *name = names; elsewhere && *name && !*library; name++) {
         *library = try_open(*name, complaint);
     }
+    /* This folder need not be on the library path. */
+    if (!*library && !has_sdk) {
+        *library = open_from_sdk("/usr/local/corex", names, complaint);
+    }
     if (*library) {
         return AW_OK;
     }

@@ -7,7 +7,8 @@
 #include <stdbool.h>
 
 /* Opens the first of `names`, which ends with NULL, that loads: from ANYWARP_SDK's folder, its
- * lib64 and its lib, and then from wherever the system looks. Otherwise returns AW_NO_DEVICE, with
+ * lib64 and its lib, and then from wherever the system looks; without that variable, last from
+ * /usr/local/corex. Otherwise returns AW_NO_DEVICE, with
  * a message that says what was sought and tried. */
 aw_status aw_library_open(const char *what, const char *const *names, void **library);
 

@@ -2,9 +2,8 @@
 
 #include "base/status.h"
 #include "gpu/device.h"
-
-#include <stdlib.h>
-#include <string.h>
+#include "gpu/launcher.h"
+#include "gpu/launcher_file.h"
 
 /* The build defines these for each kernels/<family>/<module>.cu. One left out has no bytes. */
 #define DECLARE_IMAGE(module, name)                                                                \
@@ -30,6 +29,8 @@ static const entry_source sources[AW_ENTRY_COUNT] = {
 
 const char *aw_entry_name(aw_entry entry) { return sources[entry].symbol; }
 
+bool aw_entry_is_portable(aw_entry entry) { return !sources[entry].hopper; }
+
 static aw_status family_present(bool hopper) {
     for (int entry = 0; entry < AW_ENTRY_COUNT; entry++) {
         if (sources[entry].hopper == hopper && *sources[entry].image_bytes == 0) {
@@ -40,7 +41,10 @@ static aw_status family_present(bool hopper) {
     return AW_OK;
 }
 
-aw_status aw_modules_present(void) { return family_present(false); }
+aw_status aw_modules_present(void) {
+    char path[PATH_MAX];
+    return aw_launcher_find(path) ? AW_OK : family_present(false);
+}
 
 /* Tells code that this driver or card cannot run from a failure of the device. */
 static aw_status check_load(const aw_gpu *gpu, aw_cu_result result, const char *name) {
@@ -136,14 +140,22 @@ static aw_status load_hopper(aw_gpu *gpu) {
     return load_family(gpu, true);
 }
 
+static aw_status load_portable(aw_gpu *gpu) {
+    if (gpu->facts.corex || aw_launcher_named()) {
+        return aw_launcher_load(gpu);
+    }
+    AW_TRY(family_present(false));
+    return load_family(gpu, false);
+}
+
 aw_status aw_modules_load(aw_gpu *gpu) {
-    AW_TRY(load_family(gpu, false));
+    AW_TRY(load_portable(gpu));
     /* Code for an older architecture has no mma.sync, whatever the card. */
     if (gpu->built_for[AW_ENTRY_tiled_bf16] >= 80) {
         gpu->facts.matrix_types = 1U << AW_BF16 | 1U << AW_F16;
     }
     /* sm_90a code runs on no other architecture, not even a later one. */
-    if (gpu->facts.compute_capability != 90) {
+    if (gpu->facts.compute_capability != 90 || gpu->launcher) {
         return AW_OK;
     }
     const aw_status status = load_hopper(gpu);
@@ -151,8 +163,7 @@ aw_status aw_modules_load(aw_gpu *gpu) {
     if (status != AW_NO_DEVICE) {
         return status;
     }
-    const char *log = getenv("ANYWARP_LOG");
-    if (log && log[0] && strcmp(log, "0") != 0) {
+    if (gpu->log) {
         aw_log("using the portable kernels alone: %s", aw_last_error());
     }
     return AW_OK;

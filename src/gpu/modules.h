@@ -1,10 +1,10 @@
-/* Loads the embedded GPU code. */
+/* Loads the GPU code: the embedded images, or a launcher library. */
 #ifndef AW_GPU_MODULES_H
 #define AW_GPU_MODULES_H
 
 #include "gpu/launch.h"
 
-/* AW_NO_DEVICE in a build without the portable kernels. */
+/* AW_NO_DEVICE if there are neither portable images nor a launcher. */
 aw_status aw_modules_present(void);
 
 /* Loads every entry that suits the card, and sets facts.hopper. Unload whatever the result. The
@@ -14,5 +14,6 @@ void aw_modules_unload(aw_gpu *gpu);
 
 /* The entry's symbol, as profilers show it. */
 const char *aw_entry_name(aw_entry entry);
+bool aw_entry_is_portable(aw_entry entry);
 
 #endif

@@ -1,6 +1,7 @@
 #include "gpu/probe.h"
 
 #include "base/sizes.h"
+#include "base/status.h"
 #include "gpu/device.h"
 #include "portable/probe.h"
 
@@ -19,6 +20,10 @@ aw_status aw_gpu_read(aw_gpu *gpu, const void *memory, int64_t bytes, aw_stream 
 }
 
 aw_status aw_gpu_occupy(aw_gpu *gpu, int blocks, int64_t microseconds, aw_stream stream) {
+    /* Its clock is untried, and a hung card stays dead until an administrator resets it. */
+    if (gpu->facts.corex) {
+        return AW_FAIL(AW_UNSUPPORTED, "no kernel may spin on %s", gpu->facts.name);
+    }
     const aw_spin_args args = {.cycles = microseconds * gpu->clock_khz / 1000};
     /* A block that takes all the shared memory keeps others off its multiprocessor. */
     const aw_launch launch = {.entry = AW_ENTRY_spin,

@@ -30,7 +30,7 @@ target_link_options(fake_cublas PRIVATE LINKER:--no-as-needed $<TARGET_FILE:fake
 add_dependencies(fake_cublas fake_current_driver)
 
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/kernels
-     ${PROJECT_SOURCE_DIR}/kernels/*/*.cu)
+     ${PROJECT_SOURCE_DIR}/kernels/hopper/*.cu ${PROJECT_SOURCE_DIR}/kernels/portable/*.cu)
 list(TRANSFORM modules REPLACE "(.*)/(.*)\\.cu" "X(\\1, \\2)")
 list(JOIN modules " " images)
 configure_file(images.c.in images.c @ONLY)

@@ -38,3 +38,4 @@ _Static_assert(sizeof(CUtensorMap) == 128, "tensor map size");
     _Static_assert(_Generic(&(symbol), aw_cu_result(*)(__VA_ARGS__) : 1, default : 0), #symbol);
 AW_CU_REQUIRED(SAME_SIGNATURE)
 AW_CU_OPTIONAL(SAME_SIGNATURE)
+AW_CU_FROM_11(SAME_SIGNATURE)

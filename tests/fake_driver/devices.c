@@ -82,9 +82,21 @@ aw_cu_result cuDevicePrimaryCtxRetain(aw_cu_context *context, aw_cu_device devic
     return AW_CUDA_SUCCESS;
 }
 
-aw_cu_result cuDevicePrimaryCtxRelease_v2(aw_cu_device device) {
+aw_cu_result cuDevicePrimaryCtxRelease(aw_cu_device device) {
     fake_driver.retained[device]--;
     return AW_CUDA_SUCCESS;
+}
+
+#ifndef FAKE_OLD
+aw_cu_result cuDevicePrimaryCtxRelease_v2(aw_cu_device device) {
+    FAKE_TRY(fake_since(11000));
+    return cuDevicePrimaryCtxRelease(device);
+}
+#endif
+
+void fake_set_primary(int device) {
+    fake_driver.depth += fake_driver.depth == 0;
+    fake_driver.stack[fake_driver.depth - 1] = &primaries[device];
 }
 
 aw_cu_result cuCtxGetCurrent(aw_cu_context *context) {

@@ -92,14 +92,22 @@ aw_cu_result cuStreamEndCapture(aw_cu_stream stream, aw_cu_graph *graph) {
     return fake_owns(stream);
 }
 
-aw_cu_result cuGraphInstantiateWithFlags(aw_cu_executable *executable, aw_cu_graph graph,
-                                         unsigned long long flags) {
-    (void)flags;
+/* NOLINTNEXTLINE(readability-non-const-parameter): the driver's signature */
+aw_cu_result cuGraphInstantiate(aw_cu_executable *executable, aw_cu_graph graph, void **node,
+                                char *log, size_t log_bytes) {
+    (void)node, (void)log, (void)log_bytes;
     FAKE_TRY(fake_create(sizeof **executable, executable));
     for (size_t i = 0; i < graph->count; i++) {
         FAKE_TRY(append(&(*executable)->graph, &graph->nodes[i]));
     }
     return AW_CUDA_SUCCESS;
+}
+
+aw_cu_result cuGraphInstantiateWithFlags(aw_cu_executable *executable, aw_cu_graph graph,
+                                         unsigned long long flags) {
+    (void)flags;
+    FAKE_TRY(fake_since(11040));
+    return cuGraphInstantiate(executable, graph, NULL, NULL, 0);
 }
 
 aw_cu_result cuGraphDestroy(aw_cu_graph graph) {
@@ -112,6 +120,7 @@ aw_cu_result cuGraphExecDestroy(aw_cu_executable executable) {
 }
 
 aw_cu_result cuGraphUpload(aw_cu_executable executable, aw_cu_stream stream) {
+    FAKE_TRY(fake_since(11010));
     FAKE_TRY(fake_owns(executable));
     FAKE_TRY(fake_step());
     return fake_finish(stream);

@@ -8,6 +8,8 @@
 #define FAKE_DECLARE(field, symbol, ...) aw_cu_result symbol(__VA_ARGS__);
 AW_CU_REQUIRED(FAKE_DECLARE)
 AW_CU_OPTIONAL(FAKE_DECLARE)
+AW_CU_BEFORE_11(FAKE_DECLARE)
+AW_CU_FROM_11(FAKE_DECLARE)
 
 enum {
     INVALID_CONTEXT = 201,
@@ -42,6 +44,9 @@ aw_cu_result fake_destroy(void *object);
 
 /* Whether a context is current, and the object, unless it is NULL, belongs to that. */
 aw_cu_result fake_owns(const void *object);
+
+/* Puts a primary context in the place of the current one, as a runtime does. */
+void fake_set_primary(int device);
 
 /* Whether the stream may be waited for. */
 aw_cu_result fake_finish(aw_cu_stream stream);

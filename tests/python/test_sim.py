@@ -9,23 +9,23 @@ SDK = BINARY.parent / "sim"
 
 
 @pytest.fixture
-def simulated(model: SmallModel) -> dict[str, str]:
+def simulated() -> dict[str, str]:
     if not (SDK / "libcuda.so.1").is_file():
         pytest.skip("the simulated SDK is not built")
-    env = {"ANYWARP_SDK": str(SDK)}
-    complaint = anywarp("run", "--model", model.folder, "--device", "gpu:9", env=env).stderr
-    if "no GPU kernels" in complaint:
-        pytest.skip("this build has no GPU kernels")
-    return env
+    return {"ANYWARP_SDK": str(SDK)}
 
 
-@pytest.mark.parametrize(("lanes", "index"), [(32, 0), (64, 1)])
+@pytest.mark.parametrize(("lanes", "card", "index"), [(32, "NVIDIA", 0), (64, "BI-V100", 3)])
 def test_a_block_runs_and_says_that_it_was_simulated(
-    model: SmallModel, simulated: dict[str, str], lanes: int, index: int
+    model: SmallModel, simulated: dict[str, str], lanes: int, card: str, index: int
 ) -> None:
-    env = {**simulated, "ANYWARP_SIM_LANES": str(lanes), "ANYWARP_SIM_DEVICES": "2"}
-    report = report_of(anywarp("run", "--model", model.folder, "--device", f"gpu:{index}", env=env))
-    assert f"Simulated GPU {index} ({lanes} lanes" in report["device"]
+    env = {**simulated, "ANYWARP_SIM_LANES": str(lanes), "ANYWARP_SIM_DEVICES": "4"}
+    result = anywarp("run", "--model", model.folder, "--device", f"gpu:{index}", env=env)
+    if lanes == 32 and "no GPU kernels" in result.stderr:
+        pytest.skip("this build has no images for an NVIDIA card")
+    report = report_of(result)
+    assert card in report["device"]
+    assert f"simulated GPU {index}" in report["device"]
     assert report["check"].startswith("passed")
 
 

@@ -1,7 +1,9 @@
 # The simulated SDK, in <build>/sim. The target anywarp_sim builds it.
 #   libcuda.so.1             the driver
-#   libsim_executor.so       runs kernels, for the driver or for any other launcher
-#   libsim_kernels_<n>.so    kernels/portable, compiled for warps of n lanes
+#   libcudart.so.10.2        CoreX's runtime
+#   libanywarp_corex.so      kernels/launcher, with kernels/portable compiled for 64 lanes
+#   libsim_kernels_32.so     kernels/portable for 32 lanes, which the driver runs in place of images
+#   libsim_executor.so       runs kernels
 
 include(CheckLanguage)
 check_language(CXX)
@@ -48,9 +50,9 @@ file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${portable} ${portable}/*.cu)
 list(TRANSFORM modules REPLACE "\\.cu$" "")
 list(JOIN modules "," module_list)
 
-# anywarp_sim_kernels(target lanes SOURCES file.cu... [PLANT from to])
+# anywarp_sim_kernels(target lanes [LAUNCHER] SOURCES file.cu... [PLANT from to])
 function(anywarp_sim_kernels target lanes)
-    cmake_parse_arguments(PARSE_ARGV 2 given "" "" "SOURCES;PLANT")
+    cmake_parse_arguments(PARSE_ARGV 2 given LAUNCHER "" "SOURCES;PLANT")
     set(plant "")
     if(given_PLANT)
         list(GET given_PLANT 0 from)
@@ -63,7 +65,7 @@ function(anywarp_sim_kernels target lanes)
         set(output ${CMAKE_CURRENT_BINARY_DIR}/translated/${target}/${module}.cpp)
         add_custom_command(OUTPUT ${output}
                            COMMAND ${CMAKE_COMMAND} -DSOURCE=${source} -DOUTPUT=${output}
-                                   -DMODULES=${module_list} ${plant}
+                                   -DMODULES=${module_list} -DLAUNCHER=${given_LAUNCHER} ${plant}
                                    -P ${here}/translate.cmake
                            DEPENDS ${source} ${here}/translate.cmake
                            VERBATIM)
@@ -84,13 +86,23 @@ target_link_options(sim_driver PRIVATE LINKER:-Bsymbolic LINKER:--no-as-needed)
 target_link_libraries(sim_driver PRIVATE sim_executor Threads::Threads)
 
 list(TRANSFORM modules REPLACE ".+" "${portable}/\\0.cu" OUTPUT_VARIABLE sources)
-foreach(lanes IN LISTS widths)
-    anywarp_sim_kernels(sim_kernels_${lanes} ${lanes} SOURCES ${sources})
-    target_link_libraries(sim_driver PRIVATE sim_kernels_${lanes})
-endforeach()
+anywarp_sim_kernels(sim_kernels_32 32 SOURCES ${sources})
+target_link_libraries(sim_driver PRIVATE sim_kernels_32)
+
+add_library(sim_cudart SHARED cudart/runtime.c)
+set_target_properties(sim_cudart PROPERTIES OUTPUT_NAME cudart SOVERSION 10.2)
+target_include_directories(sim_cudart INTERFACE cudart)
+target_link_libraries(sim_cudart PRIVATE sim_driver sim_executor)
+
+anywarp_sim_kernels(sim_launcher 64 LAUNCHER SOURCES ${sources})
+set_target_properties(sim_launcher PROPERTIES OUTPUT_NAME anywarp_corex)
+target_sources(sim_launcher PRIVATE cudart/launcher.cpp)
+target_include_directories(sim_launcher PRIVATE ${PROJECT_BINARY_DIR})
+target_link_libraries(sim_launcher PRIVATE sim_cudart)
+add_dependencies(sim_launcher anywarp_kernels_id)
 
 add_custom_target(anywarp_sim)
-add_dependencies(anywarp_sim sim_driver)
+add_dependencies(anywarp_sim sim_driver sim_launcher)
 
 if(TARGET anywarp_tests)
     add_subdirectory(checks)

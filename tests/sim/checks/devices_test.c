@@ -1,4 +1,4 @@
-/* One process uses two simulated devices by turns. Set-up done only for the first would show, since
+/* One process uses two of four simulated devices by turns. Set-up done only for the first would show, since
  * the driver refuses a function or a stream of another context. */
 #include "support/testing.h"
 #include "support/trial.h"
@@ -16,9 +16,19 @@ static test_device open_device(int index) {
     ASSERT_OK(aw_stream_create(device.context, &device.stream));
     device.facts = aw_context_facts(device.context);
     char name[32];
-    snprintf(name, sizeof name, "Simulated GPU %d", index);
+    snprintf(name, sizeof name, "simulated GPU %d", index);
     assert_contains(device.facts->name, name);
     return device;
+}
+
+static bool is_offered(test_device *device, const aw_kernel *row, aw_op op) {
+    if (!strstr(row->name, "portable") || !(row->ops & op)) {
+        return false;
+    }
+    const test_case spec = case_plain(op, AW_BF16);
+    int64_t bytes = 0;
+    ASSERT_OK(aw_context_force_kernel(device->context, row->name));
+    return trial_plan(device, &spec, &bytes) != AW_UNSUPPORTED;
 }
 
 static uint64_t bits_of_a_right_call(test_device *device, const aw_kernel *row, aw_op op) {
@@ -37,7 +47,7 @@ static uint64_t bits_of_a_right_call(test_device *device, const aw_kernel *row, 
 
 static void both_devices_are_right_and_the_current_one_stays(void **state) {
     (void)state;
-    test_device devices[] = {open_device(0), open_device(1)};
+    test_device devices[] = {open_device(0), open_device(3)};
     aw_driver driver = {0};
     aw_cu_context callers = NULL;
     ASSERT_OK(aw_driver_open(&driver));
@@ -48,7 +58,7 @@ static void both_devices_are_right_and_the_current_one_stays(void **state) {
     for (int i = 0; i < aw_kernel_count(); i++) {
         const aw_kernel *row = aw_kernel_at(i);
         for (unsigned op = AW_OP_ROUTE; op <= AW_OP_GROUPED; op *= 2) {
-            if (strstr(row->name, "portable") && row->ops & op) {
+            if (is_offered(&devices[0], row, (aw_op)op)) {
                 const uint64_t first = bits_of_a_right_call(&devices[0], row, (aw_op)op);
                 assert_int_equal(bits_of_a_right_call(&devices[1], row, (aw_op)op), first);
                 aw_cu_context current = NULL;
@@ -58,7 +68,7 @@ static void both_devices_are_right_and_the_current_one_stays(void **state) {
             }
         }
     }
-    assert_true(compared > 0);
+    assert_true(compared >= 10);
     assert_int_equal(aw_stream_synchronize(devices[1].context, devices[0].stream), AW_DEVICE_ERROR);
 
     assert_int_equal(driver.pop_context(&callers), AW_CUDA_SUCCESS);

@@ -90,7 +90,7 @@ static void a_launch_past_the_limits_is_an_error(void **state) {
     const sim_launch sound = launch_of("through_shared", 0);
     sim_launch launch = sound;
     launch.threads = SIM_MAX_THREADS + 1;
-    assert_stops(launch, "1025 threads");
+    assert_stops(launch, "4097 threads");
     launch = sound;
     launch.blocks = 1U << 31;
     assert_stops(launch, "2147483648 blocks");

@@ -1,7 +1,6 @@
 #include "card.h"
 
 #include "failures.h"
-#include "sim/executor/executor.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -32,6 +31,9 @@ aw_cu_result cuGetErrorString(aw_cu_result result, const char **words) {
     case ILLEGAL_ADDRESS:
         *words = "the bytes are not within one allocation";
         break;
+    case NOT_IN_THIS_API:
+        *words = "the call is newer than this driver";
+        break;
     case NOT_WHILE_CAPTURING:
         *words = "the stream is being captured";
         break;
@@ -61,10 +63,14 @@ static void read_settings(void) {
     card.corex = card.lanes == 64;
     card.devices = setting("ANYWARP_SIM_DEVICES", 1);
     card.seed = (uint64_t)seed << 32;
-    /* The largest tile has two stages on one card and three on the other. */
-    card.shared_bytes = card.lanes == 32 ? 99 << 10 : 160 << 10;
+    /* 8.0 is the oldest of NVIDIA's on which every portable row is offered. */
+    card.architecture = card.corex ? 70 : setting("ANYWARP_SIM_ARCH", 80);
+    card.shared_bytes = (card.corex ? 128 : (card.architecture == 70 ? 96 : 99)) << 10;
+    card.block_threads = card.corex ? 4096 : 1024;
     if (card.lanes != 32 && card.lanes != 64) {
         bad_setting = "ANYWARP_SIM_LANES must be 32 or 64";
+    } else if (card.architecture != 70 && card.architecture != 80) {
+        bad_setting = "ANYWARP_SIM_ARCH must be 70 or 80";
     } else if (card.devices < 1 || card.devices > FAKE_MAX_DEVICES) {
         bad_setting = "ANYWARP_SIM_DEVICES must be from 1 to 8";
     } else if (seed < 0) {
@@ -85,7 +91,7 @@ aw_cu_result card_step(const char *call) {
     return sim_call_fails(call) ? AW_CUDA_ERROR_OUT_OF_MEMORY : AW_CUDA_SUCCESS;
 }
 
-int card_api_version(void) { return 12040; }
+int card_api_version(void) { return card.corex ? 10020 : 12040; }
 
 aw_cu_result cuDeviceGetCount(int *count) {
     *count = card.devices;
@@ -93,7 +99,9 @@ aw_cu_result cuDeviceGetCount(int *count) {
 }
 
 aw_cu_result cuDeviceGetName(char *name, int bytes, aw_cu_device device) {
-    snprintf(name, (size_t)bytes, "Simulated GPU %d (%d lanes, on the CPU)", device, card.lanes);
+    const char *nvidia = card.architecture == 70 ? "Tesla V100" : "NVIDIA Ampere";
+    snprintf(name, (size_t)bytes, "%s (simulated GPU %d, on the CPU)",
+             card.corex ? "Iluvatar BI-V100" : nvidia, device);
     return fake_step();
 }
 
@@ -106,13 +114,14 @@ aw_cu_result cuDeviceTotalMem_v2(size_t *bytes, aw_cu_device device) {
 aw_cu_result cuDeviceGetAttribute(int *value, unsigned attribute, aw_cu_device device) {
     (void)device;
     const int values[] = {
-        [AW_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK] = CARD_DEFAULT_SHARED_BYTES,
+        [AW_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK] =
+            card.corex ? card.shared_bytes : CARD_DEFAULT_SHARED_BYTES,
         [AW_CU_DEVICE_ATTRIBUTE_WARP_SIZE] = card.lanes,
         [AW_CU_DEVICE_ATTRIBUTE_CLOCK_RATE] = 1500000,
         [AW_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT] = 16,
         [AW_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE] = 256 << 10, /* small, since tests outgrow it */
-        [AW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = CARD_ARCHITECTURE / 10,
-        [AW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR] = CARD_ARCHITECTURE % 10,
+        [AW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = card.architecture / 10,
+        [AW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR] = card.architecture % 10,
         [AW_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN] = card.shared_bytes,
     };
     if (attribute >= sizeof values / sizeof *values) {

@@ -2,8 +2,6 @@
  * function is found by its name among the kernels that were compiled for the executor. */
 #include "card.h"
 
-#include "sim/executor/executor.h"
-
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -23,6 +21,9 @@ struct CUmod_st {
 };
 
 aw_cu_result cuModuleLoadData(aw_cu_module *module, const void *image) {
+    if (card.corex) {
+        return card_fail(AW_CUDA_ERROR_INVALID_IMAGE, "NVIDIA's code does not run on this card");
+    }
     return image ? fake_create(sizeof **module, module) : AW_CUDA_ERROR_INVALID_IMAGE;
 }
 
@@ -53,7 +54,7 @@ aw_cu_result cuModuleGetFunction(aw_cu_function *function, aw_cu_module module, 
 
 aw_cu_result cuFuncGetAttribute(int *value, unsigned attribute, aw_cu_function function) {
     if (attribute == AW_CU_FUNC_ATTRIBUTE_PTX_VERSION) {
-        *value = CARD_ARCHITECTURE;
+        *value = card.architecture;
     } else if (attribute == AW_CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) {
         *value = (int)sim_static_shared_bytes(function->kernel);
     } else {
@@ -105,26 +106,40 @@ aw_cu_result card_run(const fake_node *call) {
     return ok ? AW_CUDA_SUCCESS : card_fail(LAUNCH_FAILED, message);
 }
 
+aw_cu_result card_submit(const card_launch *launch, const void *argument, aw_cu_stream stream) {
+    FAKE_TRY(fake_owns(stream));
+    const sim_kernel *kernel = launch->kernel;
+    if (launch->grid[1] != 1 || launch->grid[2] != 1 || launch->block[1] != 1 ||
+        launch->block[2] != 1 || kernel->argument_bytes > FAKE_ARGUMENT_BYTES) {
+        return card_fail(AW_CUDA_ERROR_INVALID_VALUE,
+                         "the simulation takes one dimension and one argument of up to 512 bytes");
+    }
+    if (launch->block[0] > (unsigned)card.block_threads) {
+        return card_fail(AW_CUDA_ERROR_INVALID_VALUE, "the threads are past the card's limit");
+    }
+    fake_node call = {.launch = {.blocks = launch->grid[0],
+                                 .threads = launch->block[0],
+                                 .shared_bytes = (unsigned)launch->shared_bytes},
+                      .kernel = kernel};
+    memcpy(call.args, argument, kernel->argument_bytes);
+    sim_launch checked = launch_of(&call);
+    checked.shared_limit = launch->shared_limit;
+    char message[SIM_MESSAGE_BYTES];
+    return sim_within_limits(&checked, message) ? fake_submit(stream, &call)
+                                                : card_fail(AW_CUDA_ERROR_INVALID_VALUE, message);
+}
+
 aw_cu_result cuLaunchKernel(aw_cu_function function, unsigned grid_x, unsigned grid_y,
                             unsigned grid_z, unsigned block_x, unsigned block_y, unsigned block_z,
                             unsigned shared_bytes, aw_cu_stream stream, void **parameters,
                             void **extra) {
     FAKE_TRY(fake_step());
     FAKE_TRY(fake_owns(function));
-    FAKE_TRY(fake_owns(stream));
-    const sim_kernel *kernel = function->kernel;
-    if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || extra ||
-        kernel->argument_bytes > FAKE_ARGUMENT_BYTES) {
-        return card_fail(AW_CUDA_ERROR_INVALID_VALUE,
-                         "the simulation takes one dimension and one argument of up to 512 bytes");
-    }
-    fake_node call = {
-        .launch = {.blocks = grid_x, .threads = block_x, .shared_bytes = shared_bytes},
-        .kernel = kernel};
-    memcpy(call.args, parameters[0], kernel->argument_bytes);
-    sim_launch launch = launch_of(&call);
-    launch.shared_limit = (size_t)function->dynamic_limit + sim_static_shared_bytes(kernel);
-    char message[SIM_MESSAGE_BYTES];
-    return sim_within_limits(&launch, message) ? fake_submit(stream, &call)
-                                               : card_fail(AW_CUDA_ERROR_INVALID_VALUE, message);
+    const card_launch launch = {.kernel = function->kernel,
+                                .grid = {grid_x, grid_y, grid_z},
+                                .block = {block_x, block_y, block_z},
+                                .shared_bytes = shared_bytes,
+                                .shared_limit = (size_t)function->dynamic_limit +
+                                                sim_static_shared_bytes(function->kernel)};
+    return extra ? AW_CUDA_ERROR_INVALID_VALUE : card_submit(&launch, parameters[0], stream);
 }

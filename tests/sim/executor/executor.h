@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-enum { SIM_MAX_THREADS = 1024, SIM_MESSAGE_BYTES = 320 };
+enum { SIM_MAX_THREADS = 4096, SIM_MESSAGE_BYTES = 320 };
 
 /* One entry point, compiled for one width of warp. */
 typedef struct sim_kernel {
