@@ -5,17 +5,18 @@
 #include "../../include/anywarp.h"
 
 enum {
-    AW_BLOCK_THREADS = 256, /* of every portable kernel but the sort and the large tile */
+    AW_BLOCK_THREADS = 256, /* of every portable kernel but the sort and tiled.cu */
     AW_SORT_THREADS = 1024,
     AW_SORT_BATCH = 8,          /* routes that a sorting thread holds at once */
     AW_SORT_MAX_BLOCKS = 32,    /* each reads every histogram */
     AW_SORT_MAX_EXPERTS = 5120, /* two counters each must fit 48 KiB of shared memory */
     AW_RUN_TILES = 8,           /* see aw_run */
-    AW_DIRECT_ROWS = 4, /* that share one pass over the weights, in direct.cu and columns.cu */
-    AW_SMALL_TOKENS =
-        64, /* tiled.cu has two tiles, each with twice as many weight rows as tokens */
+    AW_DIRECT_ROWS = 4,   /* that share one pass over the weights, in direct.cu and columns.cu */
+    AW_DOWN_FEATURES = 4, /* that share one pass over the activations, in decode.cu */
+    /* tiled.cu has two tiles, each with twice as many weight rows as tokens. */
+    AW_SMALL_TOKENS = 64,
     AW_LARGE_TOKENS = 128,
-    AW_LARGE_WARPS = 8, /* of either width; fewer would run out of registers */
+    AW_TILED_WARPS = 8,
     AW_TILED_DEPTH_BYTES = 128,
     AW_TILED_MAX_STAGES = 3,
     AW_SIMT_SIDE = 128,
@@ -100,19 +101,56 @@ typedef struct aw_groups_args {
     int32_t groups, rows;
 } aw_groups_args;
 
-/* output[i] = input[i] weight[i]^T with its ending; or with `up`, silu(that) * (input[i] up[i]^T).
- * i is a place in the batch, or else a row's expert. The output has the type of its view. */
+/* output[i] = input[i] weight[i]^T with its ending; or in tiled.cu with `up`, silu(that) *
+ * (input[i] up[i]^T). i is a place in the batch, or else a row's expert. The output has the type of
+ * its view. */
 typedef struct aw_product_args {
     aw_batch input, weight, up, output;
     aw_ending ending;
-    aw_routes routes; /* the direct kernel's rows are these routes, if ids are present */
-    aw_plan plan;     /* the tiled kernel's rows are this plan's, if runs are present */
+    aw_plan plan; /* the tiled kernel's rows are this plan's, if runs are present */
     int64_t depth;
     int32_t rows, features;
-    int32_t gather;    /* with routes: nonzero if the input has a row for each token */
-    int32_t stages;    /* tiled.cu: 2 or 3 */
-    int32_t row_lanes; /* columns.cu: threads side by side along the features; a power of two */
+    int32_t token_routes; /* top_k, if the plan's routes gather a row for each token; or 0 */
+    int32_t stages;       /* tiled.cu: 2 or 3 */
+    int32_t row_lanes;    /* columns.cu: threads side by side along the features; a power of two */
 } aw_product_args;
+
+/* output = x weight^T; or with `up`, silu(that) * (x up^T). It has no features where absent. */
+typedef struct aw_decode_product {
+    aw_view weight, up, output;
+    int32_t features;
+} aw_decode_product;
+
+typedef struct aw_unrouted_args {
+    aw_view x;
+    aw_decode_product router, shared_gate, shared;
+    int32_t tokens, hidden;
+} aw_unrouted_args;
+
+typedef struct aw_gate_up_args {
+    aw_view x;
+    aw_decode_product first_expert;
+    int64_t expert_stride;
+    aw_routes routes;
+    aw_view logits; /* where present, the routes and their copies are written from them */
+    aw_view ids_copy, weights_copy;
+    int32_t hidden;
+    int32_t renormalize;
+    int32_t block_features;
+} aw_gate_up_args;
+
+/* y[t] = the weighted sum of token t's down products, the shared expert's included. */
+typedef struct aw_down_args {
+    aw_routes routes;
+    aw_batch down;
+    aw_view shared_down;
+    aw_view activations, shared_activations, y; /* a row for each route, and for each token */
+    const float *gate_logits;                   /* NULL if the shared expert has no gate */
+    int32_t hidden, width, shared_width;
+    int32_t row_warps;  /* a power of two */
+    int32_t vectors;    /* nonzero if every row is made of whole, aligned chunks */
+    int32_t own_routes; /* nonzero if the previous kernel writes the routes */
+} aw_down_args;
 
 /* Copies matrices into contiguous rows that are padded to 16 bytes. */
 typedef struct aw_pack_args {

@@ -1,6 +1,6 @@
 // y[t] = the weighted sum of token t's rows in route order, then the shared expert's row.
 // A thread sums sixteen bytes of one token.
-#include "portable/common.cuh"
+#include "portable/ending.cuh"
 
 namespace aw {
 
@@ -72,7 +72,7 @@ template <typename T> __device__ void combine(const aw_combine_args &args) {
     }
     add_chunk<T>(sums, args.gate_logits == nullptr ? 1.0F : sigmoid(args.gate_logits[token]),
                  shared_chunk);
-    store_chunk<T>(args.y, token, column, args.hidden, sums);
+    store_elements<T>(args.y, token, column, args.hidden - column, sums);
 }
 
 } // namespace aw

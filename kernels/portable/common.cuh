@@ -117,27 +117,6 @@ template <typename T> __device__ inline void add_chunk(float *sums, float weight
     }
 }
 
-// Writes from `column` on, and nothing past the row's end.
-template <typename T>
-__device__ inline void store_chunk(const aw_view &view, int row, int column, int columns,
-                                   const float *values) {
-    Chunk<T> chunk;
-#pragma unroll
-    for (int i = 0; i < Chunk<T>::kSize; ++i) {
-        chunk.values[i] = from_float<T>(values[i]);
-    }
-    if (view.vectors && column + Chunk<T>::kSize <= columns) {
-        *reinterpret_cast<uint4 *>(element<T>(view, row, 0) + column) = bytes_of(chunk);
-        return;
-    }
-#pragma unroll
-    for (int i = 0; i < Chunk<T>::kSize; ++i) {
-        if (column + i < columns) {
-            *element<T>(view, row, column + i) = chunk.values[i];
-        }
-    }
-}
-
 __device__ inline float warp_sum(float value) {
 #pragma unroll
     for (int mask = kLanes / 2; mask > 0; mask /= 2) {

@@ -9,6 +9,9 @@
     AW_PER_TYPE(X, route, route)                                                                   \
     AW_PER_TYPE(X, direct, direct)                                                                 \
     AW_PER_TYPE(X, direct, direct_several)                                                         \
+    AW_PER_TYPE(X, decode, decode_dense)                                                           \
+    AW_PER_TYPE(X, decode, decode_gate_up)                                                         \
+    AW_PER_TYPE(X, decode, decode_down)                                                            \
     AW_PER_TYPE(X, columns, columns)                                                               \
     AW_PER_TYPE(X, columns, columns_several)                                                       \
     AW_PER_TYPE(X, tiled, tiled_fma)                                                               \

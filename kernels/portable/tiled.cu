@@ -11,25 +11,25 @@
 
 namespace aw {
 
-constexpr int kLargeThreads = AW_LARGE_WARPS * kLanes;
+// Wider warps get more threads, not fewer warps, which would hide less latency.
+constexpr int kTiledThreads = AW_TILED_WARPS * kLanes;
 
 template <typename T, int kTokens, typename Sums> struct Tiled {
-    static constexpr int kThreads = kTokens == AW_LARGE_TOKENS ? kLargeThreads : AW_BLOCK_THREADS;
     static constexpr int kSize = Chunk<T>::kSize;
     static constexpr int kWeightRows = 2 * kTokens;
     static constexpr int kStagedRows = kTokens + kWeightRows;
     static constexpr int kDepth = AW_TILED_DEPTH_BYTES / sizeof(T);
     static constexpr int kRowChunks = kDepth / kSize;
-    static constexpr int kPassRows = kThreads / kRowChunks;
+    static constexpr int kPassRows = kTiledThreads / kRowChunks;
     static constexpr int kPasses = kStagedRows / kPassRows;
     static constexpr int kColumnWarps = 4;
-    static constexpr int kRowWarps = kThreads / kLanes / kColumnWarps;
+    static constexpr int kRowWarps = AW_TILED_WARPS / kColumnWarps;
     static constexpr int kRowTiles = kTokens / 16 / kRowWarps;
     static constexpr int kColumnTiles = kWeightRows / 16 / kColumnWarps;
     // Only the small tile is meant for few rows, and the tests would stall the large one.
     static constexpr bool kSkipsRows = kTokens == AW_SMALL_TOKENS;
     static constexpr int kUnrolledTurns = Sums::kUnit ? kDepth / 16 : 1;
-    static_assert(kRowWarps * kColumnWarps * kLanes == kThreads, "warps must fill the tile");
+    static_assert(kRowWarps * kColumnWarps == AW_TILED_WARPS, "warps must fill the tile");
     static_assert(kTokens % kPassRows == 0, "a pass must stay inside one operand");
 
     using Stage = StagedRow[kStagedRows];
@@ -69,7 +69,9 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
             } else {
                 const int own = tile.first_row + min(row, tile.rows - 1);
                 sources.rows[pass] = element<T>(
-                    input, args.gather ? args.plan.route_of_row[own] / args.routes.top_k : own, 0);
+                    input,
+                    args.token_routes > 0 ? args.plan.route_of_row[own] / args.token_routes : own,
+                    0);
             }
         }
         return sources;
@@ -92,7 +94,7 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
         const unsigned chunk = step * kRowChunks + threadIdx.x % kRowChunks;
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-            fetches[pass].start(to + pass * kThreads,
+            fetches[pass].start(to + pass * kTiledThreads,
                                 reinterpret_cast<const uint4 *>(sources.rows[pass]) + chunk,
                                 is_wanted(pass));
         }
@@ -101,7 +103,7 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
     __device__ static void end_fetch(Stage &stage, const Fetches &fetches) {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-            fetches[pass].end(own_chunk(stage) + pass * kThreads);
+            fetches[pass].end(own_chunk(stage) + pass * kTiledThreads);
         }
     }
 
@@ -114,7 +116,7 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
                                    : third == 1 ? sources.weight_stride
                                                 : sources.second_stride;
             if (is_wanted(pass)) {
-                own_chunk(stage)[pass * kThreads] =
+                own_chunk(stage)[pass * kTiledThreads] =
                     bytes_of(load_chunk({nullptr, 0, stride}, sources.rows[pass], column,
                                         static_cast<int>(args.depth)));
             }
@@ -226,10 +228,10 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
         const aw_view output = matrix_at(args.output, tile.expert);
         const int quads = (gated ? kTokens : kWeightRows) / 4;
         const int column = threadIdx.x % quads * 4;
-        const bool scatter = args.plan.route_of_row != nullptr && !args.gather;
+        const bool scatter = args.plan.route_of_row != nullptr && args.token_routes == 0;
 #pragma unroll 1
         for (int row = threadIdx.x / quads; row < min(16 * kRowWarps, tile.rows - first_row);
-             row += kThreads / quads) {
+             row += kTiledThreads / quads) {
             using Quad = Elements<float, 4>;
             Quad quad = *reinterpret_cast<const Quad *>(&band[row][column]);
             if (gated) {
@@ -299,8 +301,10 @@ template <typename T> __device__ void tiled_large(const aw_product_args &args) {
 
 } // namespace aw
 
-AW_ENTRY_PER_TYPE(tiled_fma, aw_product_args, 2)
-AW_ENTRY(tiled, bf16, aw_product_args, AW_BLOCK_THREADS, 3)
-AW_ENTRY(tiled, f16, aw_product_args, AW_BLOCK_THREADS, 3)
-AW_ENTRY(tiled_large, bf16, aw_product_args, aw::kLargeThreads, 1)
-AW_ENTRY(tiled_large, f16, aw_product_args, aw::kLargeThreads, 1)
+AW_ENTRY(tiled_fma, bf16, aw_product_args, aw::kTiledThreads, 2)
+AW_ENTRY(tiled_fma, f16, aw_product_args, aw::kTiledThreads, 2)
+AW_ENTRY(tiled_fma, f32, aw_product_args, aw::kTiledThreads, 2)
+AW_ENTRY(tiled, bf16, aw_product_args, aw::kTiledThreads, 3)
+AW_ENTRY(tiled, f16, aw_product_args, aw::kTiledThreads, 3)
+AW_ENTRY(tiled_large, bf16, aw_product_args, aw::kTiledThreads, 1)
+AW_ENTRY(tiled_large, f16, aw_product_args, aw::kTiledThreads, 1)

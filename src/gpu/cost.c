@@ -5,6 +5,15 @@
 
 #include <math.h>
 
+aw_pace aw_pace_of(const aw_facts *facts) {
+    /* From published timings of a BI-V100: 6.2 us a launch, 0.58 TB/s, and 16 multiprocessors
+     * with four times the registers, on which the vendor's library reaches 40 TFLOP/s. */
+    static const aw_pace corex = {4, 6, 1.8, 1.8 * 132 / 16, 8};
+    /* NVIDIA's other cards are taken to rank the kernels as an H100 does. */
+    static const aw_pace nvidia = {1, 1, 1, 1, 2};
+    return facts->corex ? corex : nvidia;
+}
+
 static double chance_of_expert(const aw_problem *problem) {
     return fmin(1.0, (double)problem->top_k / (double)problem->global_experts);
 }
@@ -30,7 +39,7 @@ static double time_of_many(const aw_problem *problem, const aw_rates *rates, dou
                    weights);
 }
 
-double aw_cost_of_tiles(const aw_problem *problem, const aw_rates *rates) {
+static double cost_at(const aw_problem *problem, const aw_rates *rates) {
     if (problem->op == AW_OP_GROUPED) {
         const aw_product *p = &problem->product;
         const double used = -(double)p->batch * expm1(-(double)p->m / (double)p->batch);
@@ -45,6 +54,14 @@ double aw_cost_of_tiles(const aw_problem *problem, const aw_rates *rates) {
                         columns * (double)problem->width) +
            time_of(problem, rates, tokens, 1, ceil(tokens / rates->tile_rows),
                    columns * (double)problem->shared_width);
+}
+
+double aw_cost_of_tiles(const aw_facts *facts, const aw_problem *problem, const aw_rates *rates) {
+    const aw_pace pace = aw_pace_of(facts);
+    const aw_rates own = {rates->start_us * pace.start, rates->read_tb_s / pace.memory,
+                          rates->reread_tb_s / pace.memory, rates->tflop_s / pace.arithmetic,
+                          rates->tile_rows};
+    return cost_at(problem, &own);
 }
 
 double aw_memory_us(const aw_product *product) { return aw_product_bytes(product) / 3.1e6; }

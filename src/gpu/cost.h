@@ -4,7 +4,17 @@
 
 #include "base/kernel.h"
 
-/* A kernel's figures on an H100. Other cards rank the kernels alike. */
+/* How a card compares with an H100, where the figures of every row were taken. */
+typedef struct aw_pace {
+    double start, memory; /* the times of a launch and of a byte, as multiples */
+    double processor;     /* likewise, of one multiprocessor's arithmetic */
+    double arithmetic;    /* and of the whole card's */
+    double blocks;        /* of the few-row kernels, that a multiprocessor holds */
+} aw_pace;
+
+aw_pace aw_pace_of(const aw_facts *facts);
+
+/* A kernel's figures on an H100. */
 typedef struct aw_rates {
     double start_us;    /* launches, ramp and tail */
     double read_tb_s;   /* of weights from memory */
@@ -17,7 +27,7 @@ typedef struct aw_rates {
 double aw_experts_used(const aw_problem *problem);
 
 /* For the routed experts, the whole block or a grouped product. */
-double aw_cost_of_tiles(const aw_problem *problem, const aw_rates *rates);
+double aw_cost_of_tiles(const aw_facts *facts, const aw_problem *problem, const aw_rates *rates);
 
 /* The time that an H100 takes to read a dense product's factors and to write y. */
 double aw_memory_us(const aw_product *product);

@@ -27,19 +27,21 @@ static const char *refusal_of(const aw_problem *problem, int rows, int features)
     const int64_t tiles =
         problem->op == AW_OP_GROUPED ? aw_most_group_tiles(&p, rows) : token_tiles(&p, rows);
     if (tiles * aw_ceil_div(p.n, features) > INT32_MAX) {
-        return "it would need more blocks than a launch can have";
+        return aw_too_many_blocks;
     }
     return p.k >= 1 << 30 ? "it takes sums of fewer than 2^30 terms" : NULL;
 }
 
 static double cost_of(const aw_facts *facts, const aw_product *p, tiling tile, double slowness) {
     const double tiles = (double)(token_tiles(p, tile.rows) * aw_ceil_div(p->n, tile.features));
-    const double shared_term_us = 2e-6 * tile.rows * tile.features * 132 / tile.tflop_s;
+    const aw_pace pace = aw_pace_of(facts);
+    const double shared_term_us =
+        2e-6 * tile.rows * tile.features * 132 / tile.tflop_s * pace.processor;
     const double turns = ceil(tiles / facts->processors);
     const double terms = (double)p->k * slowness;
-    return 1.5 +
-           fmax(aw_memory_us(p) * 1.2, fmax(tile.tile_us + terms * tile.term_us,
-                                            turns * (tile.tile_us / 2 + terms * shared_term_us)));
+    return 1.5 * pace.start + fmax(aw_memory_us(p) * 1.2 * pace.memory,
+                                   fmax(tile.tile_us + terms * tile.term_us,
+                                        turns * (tile.tile_us / 2 + terms * shared_term_us)));
 }
 
 /* ---- On the matrix unit ---- */
@@ -89,7 +91,7 @@ static double small_cost(const aw_facts *facts, const aw_problem *problem) {
                          matrix_unit ? 290 : 29};
     if (problem->op == AW_OP_GROUPED) {
         const aw_rates rates = {12, 2.9, 2.9, tile.tflop_s, AW_SMALL_TOKENS};
-        return aw_cost_of_tiles(problem, &rates);
+        return aw_cost_of_tiles(facts, problem, &rates);
     }
     return tiled_cost(facts, problem, tile);
 }
@@ -119,13 +121,8 @@ const aw_kernel aw_gemm_portable_64x128 = {
     .launch = small_launch};
 
 static const char *large_refusal(const aw_facts *facts, const aw_problem *problem) {
-    if (!aw_has_matrix_unit(facts, problem->dtype)) {
-        return "it needs bf16 or fp16, and a card with mma.sync";
-    }
-    if (facts->shared_bytes < 2 * aw_tiled_stage_bytes(AW_LARGE_TOKENS)) {
-        return "it needs 96 KiB of shared memory";
-    }
-    return refusal_of(problem, AW_LARGE_TOKENS, 2 * AW_LARGE_TOKENS);
+    const char *reason = aw_large_tile_refusal(facts, problem->dtype);
+    return reason ? reason : refusal_of(problem, AW_LARGE_TOKENS, 2 * AW_LARGE_TOKENS);
 }
 
 static double large_cost(const aw_facts *facts, const aw_problem *problem) {

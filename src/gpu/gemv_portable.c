@@ -11,23 +11,27 @@ static int64_t pass_count(const aw_product *p) {
     return p->batch * aw_ceil_div(p->m, AW_DIRECT_ROWS);
 }
 
-static const char *const too_many_blocks = "it would need more blocks than a launch can have";
-
 /* Each pass reads the weights again, and each block goes through its sum in `rounds` of loads. */
 static double cost_of(const aw_facts *facts, const aw_product *p, int64_t blocks, double rounds,
                       double slowness) {
     const double bytes =
         (double)pass_count(p) * (double)p->n * (double)p->k * (double)aw_dtype_bytes(p->w.dtype);
-    const double waves = ceil((double)blocks / (2.0 * facts->processors));
-    return 2.2 + fmax(fmax(aw_memory_us(p), bytes / (p->m > 1 ? 2.0e6 : 3.0e6)) * slowness,
-                      waves * (0.6 + 0.6 * rounds * slowness));
+    const aw_pace pace = aw_pace_of(facts);
+    const double waves = ceil((double)blocks / (pace.blocks * facts->processors));
+    return 2.2 * pace.start +
+           fmax(fmax(aw_memory_us(p), bytes / (p->m > 1 ? 2.0e6 : 3.0e6)) * slowness * pace.memory,
+                waves * (0.6 + 0.6 * rounds * slowness));
 }
 
 /* ---- A warp for each feature ---- */
 
+static int64_t direct_blocks(const aw_facts *facts, const aw_product *p) {
+    return pass_count(p) * aw_ceil_div(p->n * facts->warp_lanes, AW_BLOCK_THREADS);
+}
+
 static const char *direct_refusal(const aw_facts *facts, const aw_problem *problem) {
     const aw_product p = aw_with_fewer_rows(&problem->product);
-    return aw_direct_blocks(facts, pass_count(&p), p.n) > INT32_MAX ? too_many_blocks : NULL;
+    return direct_blocks(facts, &p) > INT32_MAX ? aw_too_many_blocks : NULL;
 }
 
 static double direct_cost(const aw_facts *facts, const aw_problem *problem) {
@@ -35,7 +39,7 @@ static double direct_cost(const aw_facts *facts, const aw_problem *problem) {
     const bool vectors = aw_has_vector_rows(p.w, p.n) && aw_has_vector_rows(p.x, p.m);
     const double rounds =
         ceil((double)p.k * (double)aw_dtype_bytes(p.w.dtype) / (p.m > 1 ? 2048 : 4096));
-    return cost_of(facts, &p, aw_direct_blocks(facts, pass_count(&p), p.n), rounds,
+    return cost_of(facts, &p, direct_blocks(facts, &p), rounds,
                    vectors ? 1
                            : (p.w.column_stride != 1 ? 16 : (p.x.column_stride == 1 ? 1.5 : 4)));
 }
@@ -45,7 +49,13 @@ static aw_status direct_launch(void *gpu, const aw_problem *problem, void *works
     (void)workspace;
     const aw_product p = aw_with_fewer_rows(&problem->product);
     const aw_product_args args = aw_product_args_of(&p);
-    return aw_launch_direct(gpu, &args, p.batch, stream);
+    const aw_launch launch = {
+        .entry = aw_typed_entry(p.m > 1 ? AW_ENTRY_direct_several_bf16 : AW_ENTRY_direct_bf16,
+                                problem->dtype),
+        .blocks = direct_blocks(aw_gpu_facts(gpu), &p),
+        .threads = AW_BLOCK_THREADS,
+        .overlap = true};
+    return aw_gpu_launch(gpu, &launch, &args, stream);
 }
 
 const aw_kernel aw_gemv_portable_direct = {
@@ -76,7 +86,7 @@ static int row_lanes_for(const aw_facts *facts, const aw_product *p) {
 
 static const char *columns_refusal(const aw_facts *facts, const aw_problem *problem) {
     const aw_product p = aw_with_fewer_rows(&problem->product);
-    return column_blocks(&p, row_lanes_for(facts, &p)) > INT32_MAX ? too_many_blocks : NULL;
+    return column_blocks(&p, row_lanes_for(facts, &p)) > INT32_MAX ? aw_too_many_blocks : NULL;
 }
 
 static double columns_cost(const aw_facts *facts, const aw_problem *problem) {

@@ -47,7 +47,7 @@ static aw_status launch_with(aw_gpu *gpu, const aw_geometry *shape, const aw_pro
 #define DEFINE_ROW(row, shape, tile_tokens, consumers)                                             \
     static double row##_cost(const aw_facts *facts, const aw_problem *problem) {                   \
         (void)facts;                                                                               \
-        return aw_cost_of_tiles(problem, &(shape).rates);                                          \
+        return aw_cost_of_tiles(facts, problem, &(shape).rates);                                   \
     }                                                                                              \
     static int64_t row##_workspace(const aw_facts *facts, const aw_problem *problem) {             \
         (void)facts;                                                                               \

@@ -144,7 +144,7 @@ static const char *grouped_refusal(const aw_facts *facts, const aw_problem *prob
 
 static double narrow_cost(const aw_facts *facts, const aw_problem *problem) {
     (void)facts;
-    return aw_cost_of_tiles(problem, &aw_narrow.rates);
+    return aw_cost_of_tiles(facts, problem, &aw_narrow.rates);
 }
 
 static int64_t narrow_workspace(const aw_facts *facts, const aw_problem *problem) {
@@ -172,7 +172,7 @@ const aw_kernel aw_moe_sm90_64x128 = {.name = "moe_sm90_64x128",
 
 static double wide_cost(const aw_facts *facts, const aw_problem *problem) {
     (void)facts;
-    return aw_cost_of_tiles(problem, &aw_wide.rates);
+    return aw_cost_of_tiles(facts, problem, &aw_wide.rates);
 }
 
 static int64_t wide_workspace(const aw_facts *facts, const aw_problem *problem) {

@@ -1,4 +1,4 @@
-/* The portable rows: routing, and the MoE block as one launch for each product. */
+/* The portable rows: routing, and the sorted MoE block as one launch for each product. */
 #include "base/row_defaults.h"
 #include "base/sizes.h"
 #include "base/status.h"
@@ -7,15 +7,11 @@
 #include "gpu/portable_launch.h"
 #include "gpu/rows.h"
 
-static bool is_tiled(const aw_moe_call *call) { return call->plan.tile_rows > 0; }
-
 static aw_status launch_product(const aw_moe_call *call, const aw_product_args *args) {
-    if (!is_tiled(call)) {
-        return aw_launch_direct(call->gpu, args, 1, call->stream);
-    }
-    const int64_t token_tiles = args->plan.runs ? aw_most_tiles(call->problem, AW_SMALL_TOKENS)
-                                                : aw_ceil_div(args->rows, AW_SMALL_TOKENS);
-    return aw_launch_tiled(call->gpu, args, AW_SMALL_TOKENS, token_tiles, call->stream);
+    const int tile_rows = call->plan.tile_rows;
+    const int64_t token_tiles = args->plan.runs ? aw_most_tiles(call->problem, tile_rows)
+                                                : aw_ceil_div(args->rows, tile_rows);
+    return aw_launch_tiled(call->gpu, args, tile_rows, token_tiles, call->stream);
 }
 
 static aw_product_args dense_product(const aw_moe_call *call, aw_view input,
@@ -33,7 +29,6 @@ static aw_product_args routed_product(const aw_moe_call *call, aw_view input,
                                       const aw_tensor *weights, aw_view output) {
     aw_product_args args = dense_product(call, input, weights, output);
     args.weight.stride = weights->stride[0];
-    args.routes = call->routes;
     args.plan = call->plan;
     args.rows *= call->routes.top_k;
     return args;
@@ -44,10 +39,8 @@ static aw_status launch_routed_experts(const aw_moe_call *call) {
     aw_product_args gate_up =
         routed_product(call, aw_view_of(&problem->x), &problem->gate_up, call->activations);
     gate_up.features = (int32_t)problem->width;
-    gate_up.gather = true;
-    gate_up.up = gate_up.weight;
-    gate_up.up.first.data +=
-        problem->width * gate_up.up.first.row_stride * aw_dtype_bytes(problem->dtype);
+    gate_up.token_routes = call->routes.top_k;
+    gate_up.up = aw_up_rows_of(problem);
     AW_TRY(launch_product(call, &gate_up));
     const aw_product_args down =
         routed_product(call, call->activations, &problem->down, call->outputs);
@@ -73,9 +66,7 @@ static aw_status launch_block(const aw_moe_call *call) {
         AW_TRY(launch_product(call, &router));
         AW_TRY(aw_moe_route(call));
     }
-    if (is_tiled(call)) {
-        AW_TRY(aw_moe_sort(call));
-    }
+    AW_TRY(aw_moe_sort(call));
     if (problem->shared_width > 0) {
         AW_TRY(launch_shared_expert(call));
     }
@@ -109,58 +100,29 @@ const aw_kernel aw_route_portable = {.name = "route_portable",
                                      .workspace_bytes = aw_needs_no_workspace,
                                      .launch = route_launch};
 
-/* ---- Without sorting ---- */
-
-static double direct_cost(const aw_facts *facts, const aw_problem *problem) {
-    (void)facts;
-    static const aw_rates rates = {
-        .start_us = 10, .read_tb_s = 2.8, .reread_tb_s = 2.8, .tflop_s = 3, .tile_rows = 1};
-    return aw_cost_of_tiles(problem, &rates);
-}
-
-static int64_t direct_workspace(const aw_facts *facts, const aw_problem *problem) {
-    (void)facts;
-    return aw_moe_workspace(problem, 0);
-}
-
-static aw_status direct_launch(void *gpu, const aw_problem *problem, void *workspace,
-                               aw_stream stream) {
-    const aw_moe_call call = aw_moe_begin(gpu, problem, 0, workspace, stream);
-    return launch_block(&call);
-}
-
-const aw_kernel aw_moe_portable_direct = {.name = "moe_portable_direct",
-                                          .ops = AW_OP_EXPERTS | AW_OP_MOE,
-                                          .device = AW_DEVICE_GPU,
-                                          .tile = {.tokens = 1, .features = 8, .depth = 256},
-                                          .refusal = aw_refuses_nothing,
-                                          .cost = direct_cost,
-                                          .workspace_bytes = direct_workspace,
-                                          .launch = direct_launch};
-
 /* ---- Sorted, in tiles ---- */
 
-static const char *tiled_refusal(const aw_facts *facts, const aw_problem *problem) {
+static const char *small_refusal(const aw_facts *facts, const aw_problem *problem) {
     (void)facts;
     return aw_sort_refusal(problem);
 }
 
-static double tiled_cost(const aw_facts *facts, const aw_problem *problem) {
+static double small_cost(const aw_facts *facts, const aw_problem *problem) {
     const bool matrix_unit = aw_has_matrix_unit(facts, problem->dtype);
     const aw_rates rates = {.start_us = 22,
                             .read_tb_s = 2.85,
-                            .reread_tb_s = 2.85,
+                            .reread_tb_s = 3.6,
                             .tflop_s = matrix_unit ? 200 : 25,
                             .tile_rows = AW_SMALL_TOKENS};
-    return aw_cost_of_tiles(problem, &rates);
+    return aw_cost_of_tiles(facts, problem, &rates);
 }
 
-static int64_t tiled_workspace(const aw_facts *facts, const aw_problem *problem) {
+static int64_t small_workspace(const aw_facts *facts, const aw_problem *problem) {
     (void)facts;
     return aw_moe_workspace(problem, AW_SMALL_TOKENS);
 }
 
-static aw_status tiled_launch(void *gpu, const aw_problem *problem, void *workspace,
+static aw_status small_launch(void *gpu, const aw_problem *problem, void *workspace,
                               aw_stream stream) {
     const aw_moe_call call = aw_moe_begin(gpu, problem, AW_SMALL_TOKENS, workspace, stream);
     return launch_block(&call);
@@ -171,7 +133,42 @@ const aw_kernel aw_moe_portable_64x128 = {
     .ops = AW_OP_EXPERTS | AW_OP_MOE,
     .device = AW_DEVICE_GPU,
     .tile = {.tokens = AW_SMALL_TOKENS, .features = 2 * AW_SMALL_TOKENS, .depth = 64},
-    .refusal = tiled_refusal,
-    .cost = tiled_cost,
-    .workspace_bytes = tiled_workspace,
-    .launch = tiled_launch};
+    .refusal = small_refusal,
+    .cost = small_cost,
+    .workspace_bytes = small_workspace,
+    .launch = small_launch};
+
+static const char *large_refusal(const aw_facts *facts, const aw_problem *problem) {
+    const char *reason = aw_large_tile_refusal(facts, problem->dtype);
+    return reason ? reason : aw_sort_refusal(problem);
+}
+
+static double large_cost(const aw_facts *facts, const aw_problem *problem) {
+    static const aw_rates rates = {.start_us = 60,
+                                   .read_tb_s = 2.5,
+                                   .reread_tb_s = 2.8,
+                                   .tflop_s = 280,
+                                   .tile_rows = AW_LARGE_TOKENS};
+    return aw_cost_of_tiles(facts, problem, &rates);
+}
+
+static int64_t large_workspace(const aw_facts *facts, const aw_problem *problem) {
+    (void)facts;
+    return aw_moe_workspace(problem, AW_LARGE_TOKENS);
+}
+
+static aw_status large_launch(void *gpu, const aw_problem *problem, void *workspace,
+                              aw_stream stream) {
+    const aw_moe_call call = aw_moe_begin(gpu, problem, AW_LARGE_TOKENS, workspace, stream);
+    return launch_block(&call);
+}
+
+const aw_kernel aw_moe_portable_128x256 = {
+    .name = "moe_portable_128x256",
+    .ops = AW_OP_EXPERTS | AW_OP_MOE,
+    .device = AW_DEVICE_GPU,
+    .tile = {.tokens = AW_LARGE_TOKENS, .features = 2 * AW_LARGE_TOKENS, .depth = 64},
+    .refusal = large_refusal,
+    .cost = large_cost,
+    .workspace_bytes = large_workspace,
+    .launch = large_launch};

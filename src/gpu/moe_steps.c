@@ -41,15 +41,40 @@ bool aw_shared_runs_first(const aw_problem *problem) {
     return problem->shared_width > problem->width;
 }
 
+aw_batch aw_up_rows_of(const aw_problem *problem) {
+    aw_batch up = aw_batch_of(aw_matrices_of(&problem->gate_up), 0);
+    up.first.data += problem->width * up.first.row_stride * aw_dtype_bytes(problem->dtype);
+    return up;
+}
+
 static int64_t padded(int64_t columns) { return aw_round_up(columns, AW_ROW_ALIGNMENT); }
 
 /* Offsets into the workspace. */
 typedef struct layout {
     int64_t outputs, shared_outputs, activations, shared_activations;
-    int64_t ids, weights, gate_logits;
+    int64_t logits, ids, weights, gate_logits;
     int64_t route_of_row, runs, tile_count, histograms, counters;
     int64_t bytes;
 } layout;
+
+static void reserve_routes(layout *at, const aw_problem *problem) {
+    at->ids = aw_reserve(&at->bytes, route_count(problem) * 4);
+    at->weights = aw_reserve(&at->bytes, route_count(problem) * 4);
+    at->gate_logits = aw_reserve(&at->bytes, problem->tokens * 4);
+}
+
+static layout lay_out_decode(const aw_problem *problem) {
+    const int64_t element = aw_dtype_bytes(problem->dtype);
+    layout at = {0};
+    at.activations = aw_reserve(&at.bytes, route_count(problem) * padded(problem->width) * element);
+    at.shared_activations =
+        aw_reserve(&at.bytes, problem->tokens * padded(problem->shared_width) * element);
+    if (problem->op == AW_OP_MOE) {
+        at.logits = aw_reserve(&at.bytes, problem->tokens * problem->global_experts * 4);
+        reserve_routes(&at, problem);
+    }
+    return at;
+}
 
 static layout lay_out(const aw_problem *problem, int tile_rows) {
     const int64_t element = aw_dtype_bytes(problem->dtype);
@@ -66,18 +91,13 @@ static layout lay_out(const aw_problem *problem, int tile_rows) {
     if (problem->op == AW_OP_MOE) {
         /* The logits lie over all of the above: routing has ended before any of it is written. */
         aw_reserve(&at.bytes, aw_max(0, problem->tokens * problem->global_experts * 4 - at.bytes));
-        at.ids = aw_reserve(&at.bytes, routes * 4);
-        at.weights = aw_reserve(&at.bytes, routes * 4);
-        at.gate_logits = aw_reserve(&at.bytes, problem->tokens * 4);
+        reserve_routes(&at, problem);
     }
-    if (tile_rows > 0) {
-        at.route_of_row = aw_reserve(&at.bytes, routes * 4);
-        at.runs =
-            aw_reserve(&at.bytes, aw_most_tiles(problem, tile_rows) * (int64_t)sizeof(aw_run));
-        at.tile_count = aw_reserve(&at.bytes, 4);
-        at.histograms = aw_reserve(&at.bytes, sort_blocks(problem) * problem->experts * 4);
-        at.counters = aw_reserve(&at.bytes, counter_count(problem, tile_rows) * 4);
-    }
+    at.route_of_row = aw_reserve(&at.bytes, routes * 4);
+    at.runs = aw_reserve(&at.bytes, aw_most_tiles(problem, tile_rows) * (int64_t)sizeof(aw_run));
+    at.tile_count = aw_reserve(&at.bytes, 4);
+    at.histograms = aw_reserve(&at.bytes, sort_blocks(problem) * problem->experts * 4);
+    at.counters = aw_reserve(&at.bytes, counter_count(problem, tile_rows) * 4);
     return at;
 }
 
@@ -85,39 +105,55 @@ int64_t aw_moe_workspace(const aw_problem *problem, int tile_rows) {
     return lay_out(problem, tile_rows).bytes;
 }
 
-aw_moe_call aw_moe_begin(aw_gpu *gpu, const aw_problem *problem, int tile_rows, void *workspace,
+int64_t aw_decode_workspace(const aw_facts *facts, const aw_problem *problem) {
+    (void)facts;
+    return lay_out_decode(problem).bytes;
+}
+
+static aw_moe_call begin(aw_gpu *gpu, const aw_problem *problem, layout at, char *base,
                          aw_stream stream) {
-    const layout at = lay_out(problem, tile_rows);
     const aw_dtype dtype = problem->dtype;
-    char *base = workspace;
     aw_moe_call call = {
         .gpu = gpu,
         .problem = problem,
         .stream = stream,
         .routes = aw_routes_of(problem),
         .activations = aw_dense_view(base + at.activations, dtype, padded(problem->width)),
-        .outputs = aw_dense_view(base + at.outputs, dtype, padded(problem->hidden)),
     };
     if (problem->shared_width > 0) {
         call.shared_activations =
             aw_dense_view(base + at.shared_activations, dtype, padded(problem->shared_width));
-        call.shared_outputs =
-            aw_dense_view(base + at.shared_outputs, dtype, padded(problem->hidden));
     }
     if (problem->op == AW_OP_MOE) {
-        call.logits = aw_dense_view(base, AW_F32, problem->global_experts);
+        call.logits = aw_dense_view(base + at.logits, AW_F32, problem->global_experts);
         call.routes.ids = aw_dense_view(base + at.ids, AW_I32, problem->top_k);
         call.routes.weights = aw_dense_view(base + at.weights, AW_F32, problem->top_k);
         call.gate_logits = problem->shared_gate.data ? (float *)(base + at.gate_logits) : NULL;
     }
-    if (tile_rows > 0) {
-        call.plan = (aw_plan){.route_of_row = (int32_t *)(base + at.route_of_row),
-                              .runs = (aw_run *)(base + at.runs),
-                              .tile_count = (int32_t *)(base + at.tile_count),
-                              .tile_rows = tile_rows};
-        call.histograms = (int32_t *)(base + at.histograms);
-        call.counters = (int32_t *)(base + at.counters);
+    return call;
+}
+
+aw_moe_call aw_decode_begin(aw_gpu *gpu, const aw_problem *problem, void *workspace,
+                            aw_stream stream) {
+    return begin(gpu, problem, lay_out_decode(problem), workspace, stream);
+}
+
+aw_moe_call aw_moe_begin(aw_gpu *gpu, const aw_problem *problem, int tile_rows, void *workspace,
+                         aw_stream stream) {
+    const layout at = lay_out(problem, tile_rows);
+    char *base = workspace;
+    aw_moe_call call = begin(gpu, problem, at, base, stream);
+    call.outputs = aw_dense_view(base + at.outputs, problem->dtype, padded(problem->hidden));
+    if (problem->shared_width > 0) {
+        call.shared_outputs =
+            aw_dense_view(base + at.shared_outputs, problem->dtype, padded(problem->hidden));
     }
+    call.plan = (aw_plan){.route_of_row = (int32_t *)(base + at.route_of_row),
+                          .runs = (aw_run *)(base + at.runs),
+                          .tile_count = (int32_t *)(base + at.tile_count),
+                          .tile_rows = tile_rows};
+    call.histograms = (int32_t *)(base + at.histograms);
+    call.counters = (int32_t *)(base + at.counters);
     return call;
 }
 

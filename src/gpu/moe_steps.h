@@ -35,10 +35,17 @@ int64_t aw_dense_counters(const aw_problem *problem, int tile_rows);
  * where theirs will. The workspace would otherwise pass its bound, and the call be cut in two. */
 bool aw_shared_runs_first(const aw_problem *problem);
 
-/* tile_rows is 0 for a kernel that does not sort. */
+/* The second half of each expert's gate_up. */
+aw_batch aw_up_rows_of(const aw_problem *problem);
+
 int64_t aw_moe_workspace(const aw_problem *problem, int tile_rows);
 aw_moe_call aw_moe_begin(aw_gpu *gpu, const aw_problem *problem, int tile_rows, void *workspace,
                          aw_stream stream);
+
+/* The same for a kernel that neither sorts nor stores the routes' outputs. */
+int64_t aw_decode_workspace(const aw_facts *facts, const aw_problem *problem);
+aw_moe_call aw_decode_begin(aw_gpu *gpu, const aw_problem *problem, void *workspace,
+                            aw_stream stream);
 
 const char *aw_sort_refusal(const aw_problem *problem);
 

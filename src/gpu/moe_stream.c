@@ -16,26 +16,6 @@ enum {
     SELF_ROUTED_TOKENS = 2 * AW_STREAM_WARPS
 };
 
-/* Offsets into the workspace. */
-typedef struct layout {
-    int64_t activations, shared_activations, logits, gate_logits, ids, weights;
-    int64_t bytes;
-} layout;
-
-static layout lay_out(const aw_problem *problem) {
-    const int64_t routes = problem->tokens * problem->top_k;
-    layout at = {0};
-    at.activations = aw_reserve(&at.bytes, routes * problem->width * 2);
-    at.shared_activations = aw_reserve(&at.bytes, problem->tokens * problem->shared_width * 2);
-    if (problem->op == AW_OP_MOE) {
-        at.logits = aw_reserve(&at.bytes, problem->tokens * problem->global_experts * 4);
-        at.gate_logits = aw_reserve(&at.bytes, problem->tokens * 4);
-        at.ids = aw_reserve(&at.bytes, routes * 4);
-        at.weights = aw_reserve(&at.bytes, routes * 4);
-    }
-    return at;
-}
-
 static int64_t pass_count(const aw_problem *problem) {
     return aw_ceil_div(problem->tokens, AW_STREAM_TOKENS);
 }
@@ -123,31 +103,19 @@ static aw_status launch_down(const aw_moe_call *call, aw_stream_args *args) {
 
 static aw_status stream_launch(void *gpu, const aw_problem *problem, void *workspace,
                                aw_stream stream) {
-    const layout at = lay_out(problem);
-    char *base = workspace;
-    aw_moe_call call = {
-        .gpu = gpu,
-        .problem = problem,
-        .stream = stream,
-        .routes = aw_routes_of(problem),
-        .logits = aw_dense_view(base + at.logits, AW_F32, problem->global_experts),
-        .activations = aw_dense_view(base + at.activations, problem->dtype, problem->width),
-        .shared_activations =
-            aw_dense_view(base + at.shared_activations, problem->dtype, problem->shared_width)};
-    aw_stream_args args = {.routes = call.routes,
+    const aw_moe_call call = aw_decode_begin(gpu, problem, workspace, stream);
+    aw_stream_args args = {.routes = aw_routes_of(problem),
                            .y = aw_view_of(&problem->y),
                            .renormalize = problem->renormalize,
                            .constant_weights = problem->constant_weights};
     if (problem->op == AW_OP_MOE) {
-        if (problem->shared_gate.data) {
-            args.gate_logits = aw_dense_view(base + at.gate_logits, AW_F32, 1);
+        if (call.gate_logits) {
+            args.gate_logits = aw_dense_view((char *)call.gate_logits, AW_F32, 1);
         }
         AW_TRY(launch_router(&call, &args));
         if (problem->tokens <= SELF_ROUTED_TOKENS) {
             args.logits = call.logits;
         } else {
-            call.routes.ids = aw_dense_view(base + at.ids, AW_I32, problem->top_k);
-            call.routes.weights = aw_dense_view(base + at.weights, AW_F32, problem->top_k);
             args.routes = call.routes;
             AW_TRY(aw_moe_route(&call));
         }
@@ -183,13 +151,8 @@ static double stream_cost(const aw_facts *facts, const aw_problem *problem) {
         (aw_experts_used(problem) * (double)problem->width + (double)problem->shared_width);
     const double last_blocks =
         (double)((problem->hidden / AW_STREAM_ROWS - 1) % facts->processors + 1);
-    return aw_cost_of_tiles(problem, &rates) +
+    return aw_cost_of_tiles(facts, problem, &rates) +
            fmax(0, block_bytes / 5e4 - last_blocks * block_bytes / 3.1e6);
-}
-
-static int64_t stream_workspace(const aw_facts *facts, const aw_problem *problem) {
-    (void)facts;
-    return lay_out(problem).bytes;
 }
 
 const aw_kernel aw_moe_sm90_stream = {.name = "moe_sm90_stream",
@@ -200,5 +163,5 @@ const aw_kernel aw_moe_sm90_stream = {.name = "moe_sm90_stream",
                                                .depth = AW_STREAM_CHUNKS * AW_CHUNK_COLUMNS},
                                       .refusal = stream_refusal,
                                       .cost = stream_cost,
-                                      .workspace_bytes = stream_workspace,
+                                      .workspace_bytes = aw_decode_workspace,
                                       .launch = stream_launch};

@@ -6,15 +6,11 @@
 
 aw_product_args aw_product_args_of(const aw_product *product);
 
-/* `batch` is 1 for routes. */
-aw_status aw_launch_direct(aw_gpu *gpu, const aw_product_args *args, int64_t batch,
-                           aw_stream stream);
-int64_t aw_direct_blocks(const aw_facts *facts, int64_t passes, int64_t features);
-
 /* `token_tiles` counts those of the whole batch, or the most that the plan can have. */
 aw_status aw_launch_tiled(aw_gpu *gpu, const aw_product_args *args, int tile_rows,
                           int64_t token_tiles, aw_stream stream);
-int aw_tiled_stage_bytes(int tile_rows);
+
+const char *aw_large_tile_refusal(const aw_facts *facts, aw_dtype dtype);
 
 bool aw_has_matrix_unit(const aw_facts *facts, aw_dtype dtype);
 

@@ -10,6 +10,7 @@
     X(route_portable) \
     X(moe_portable_direct) \
     X(moe_portable_64x128) \
+    X(moe_portable_128x256) \
     X(moe_sm90_stream) \
     X(moe_sm90_64x128) \
     X(moe_sm90_176x256) \

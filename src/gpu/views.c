@@ -72,6 +72,8 @@ aw_view aw_dense_view(char *data, aw_dtype dtype, int64_t columns) {
                      .vectors = columns % AW_ROW_ALIGNMENT == 0};
 }
 
+const char aw_too_many_blocks[] = "it would need more blocks than a launch can have";
+
 aw_entry aw_typed_entry(aw_entry bf16, aw_dtype dtype) {
     return (aw_entry)(bf16 + (dtype == AW_F16) + 2 * (dtype == AW_F32));
 }

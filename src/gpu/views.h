@@ -28,6 +28,9 @@ aw_product aw_with_fewer_rows(const aw_product *product);
 /* Whether the weights of `turned`, one of the above, may be read early. */
 bool aw_has_constant_weights(const aw_problem *problem, const aw_product *turned);
 
+/* The refusal of a problem past the limit of a grid. */
+extern const char aw_too_many_blocks[];
+
 /* The entry point for a type, given the one for bf16. */
 aw_entry aw_typed_entry(aw_entry bf16, aw_dtype dtype);
 

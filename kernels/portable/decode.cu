@@ -1,0 +1,217 @@
+// The MoE block of a few tokens in three launches, for any strides. The work is to read weights.
+//
+//   decode_dense    all that needs no route: the router, the shared expert's gate and its gate-up
+//   decode_gate_up  top-k, which each block repeats for its token, and the routes' gate-up
+//   decode_down     every down product of a token and their weighted sum, as one long dot product
+//
+// Nothing is sorted. Neighbouring blocks take the same features of different routes, so that an
+// expert which several tokens chose is found in the cache.
+#include "portable/dots.cuh"
+#include "portable/top_k.cuh"
+
+namespace aw {
+
+// One warp computes one element of the output, from the weights `offset` elements on.
+template <typename T>
+__device__ inline void write_feature(const aw_decode_product &product, int64_t offset,
+                                     const aw_view &x, int hidden, int token, int row,
+                                     int feature) {
+    const auto dot = [&](const aw_view &weight) {
+        float sum[1];
+        warp_dots<T, 1>(weight, element<T>(weight, feature, 0) + offset, x,
+                        {element<T>(x, token, 0)}, hidden, sum);
+        return sum[0];
+    };
+    float value = dot(product.weight);
+    if (product.up.data != nullptr) {
+        value = swiglu(value, dot(product.up));
+    }
+    if (lane_index() == 0) {
+        store_float(product.output, row, feature, value);
+    }
+}
+
+template <typename T> __device__ void decode_dense(const aw_unrouted_args &args) {
+    const int token = blockIdx.x % args.tokens;
+    int feature = blockIdx.x / args.tokens * kBlockWarps + warp_index();
+    aw_decode_product product = args.shared;
+    if (feature >= product.features) {
+        feature -= product.features;
+        product = args.router;
+        if (feature >= product.features) {
+            feature -= product.features;
+            product = args.shared_gate;
+        }
+    }
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    if (feature < product.features) {
+        write_feature<T>(product, 0, args.x, args.hidden, token, token, feature);
+    }
+}
+
+// The id of one of a token's routes. Holds a barrier.
+__device__ inline int choose_route(const aw_gate_up_args &args, int token, int slot, bool keep) {
+    __shared__ int chosen[1];
+    const aw_routes &routes = args.routes;
+    if (warp_index() == 0) {
+        route_token(args.logits, token, routes.global_experts, routes.top_k, args.renormalize,
+                    [&](int own_slot, int id, float weight) {
+                        if (own_slot != slot) {
+                            return;
+                        }
+                        chosen[0] = id;
+                        if (keep) {
+                            store_route(routes.ids, routes.weights, token, slot, id, weight);
+                            store_route(args.ids_copy, args.weights_copy, token, slot, id, weight);
+                        }
+                    });
+    }
+    __syncthreads();
+    return chosen[0];
+}
+
+template <typename T> __device__ void decode_gate_up(const aw_gate_up_args &args) {
+    const aw_routes &routes = args.routes;
+    const int route = blockIdx.x % (routes.tokens * routes.top_k);
+    const int token = route / routes.top_k;
+    const int first = blockIdx.x / (routes.tokens * routes.top_k) * args.block_features;
+    const int end = min(first + args.block_features, args.first_expert.features);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    const int expert =
+        local_expert(routes, args.logits.data != nullptr
+                                 ? choose_route(args, token, route % routes.top_k, first == 0)
+                                 : route_id(routes, route));
+    if (expert < 0) {
+        return;
+    }
+#pragma unroll 1
+    for (int feature = first + warp_index(); feature < end; feature += kBlockWarps) {
+        write_feature<T>(args.first_expert, expert * args.expert_stride, args.x, args.hidden, token,
+                         route, feature);
+    }
+}
+
+template <typename T> __device__ inline void add_dot(float &sum, T a, T b) {
+    sum = fmaf(to_float(a), to_float(b), sum);
+}
+
+// One step of a token's long dot product, for AW_DOWN_FEATURES features. A Piece is sixteen bytes
+// or one element. The steps go through the routes in order, and then through the shared expert.
+template <typename T, typename Piece> struct DownStep {
+    static constexpr int kSize = sizeof(Piece) / sizeof(T);
+    Piece weights[AW_DOWN_FEATURES];
+    const Piece *activations = nullptr; // where the step adds nothing
+    int slot;
+
+    __device__ static int count(const aw_down_args &args) {
+        return (args.routes.top_k * args.width + args.shared_width) / kSize;
+    }
+
+    __device__ void fetch(const aw_down_args &args, int token, int first_feature, int step) {
+        const aw_routes &routes = args.routes;
+        if (step >= count(args)) {
+            return;
+        }
+        slot = min(step * kSize / args.width, routes.top_k);
+        const int column = step * kSize - slot * args.width;
+        const bool shared = slot == routes.top_k;
+        const int expert = shared ? 0 : local_expert(routes, load_integer(routes.ids, token, slot));
+        if (expert < 0) {
+            return;
+        }
+        const aw_view matrix = shared ? args.shared_down : args.down.first;
+#pragma unroll
+        for (int i = 0; i < AW_DOWN_FEATURES; ++i) {
+            weights[i] = *reinterpret_cast<const Piece *>(
+                element<T>(matrix, min(first_feature + i, args.hidden - 1), column) +
+                expert * args.down.stride);
+        }
+        activations = reinterpret_cast<const Piece *>(
+            shared ? element<T>(args.shared_activations, token, column)
+                   : element<T>(args.activations, token * routes.top_k + slot, column));
+    }
+
+    __device__ void add_to(float *sums, const aw_down_args &args, int token) const {
+        if (activations == nullptr) {
+            return;
+        }
+        const Piece inputs = *activations;
+        const float scale = slot < args.routes.top_k ? load_float(args.routes.weights, token, slot)
+                            : args.gate_logits == nullptr ? 1.0F
+                                                          : sigmoid(args.gate_logits[token]);
+#pragma unroll
+        for (int i = 0; i < AW_DOWN_FEATURES; ++i) {
+            float dot = 0.0F;
+            add_dot<T>(dot, weights[i], inputs);
+            sums[i] = fmaf(scale, dot, sums[i]);
+        }
+    }
+};
+
+template <typename T, typename Piece>
+__device__ inline void add_steps(float *sums, const aw_down_args &args, int token,
+                                 int first_feature) {
+    using Step = DownStep<T, Piece>;
+    constexpr int kInFlight = 2;
+    const int threads = args.row_warps * kLanes;
+#pragma unroll 1
+    for (int first = threadIdx.x % threads; first < Step::count(args);
+         first += kInFlight * threads) {
+        Step steps[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+            steps[i].fetch(args, token, first_feature, first + i * threads);
+        }
+        wait_for_previous_kernel();
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+            steps[i].add_to(sums, args, token);
+        }
+    }
+}
+
+// `row_warps` warps share the steps of AW_DOWN_FEATURES features, and meet in shared memory.
+template <typename T> __device__ void decode_down(const aw_down_args &args) {
+    __shared__ float partials[kBlockWarps][AW_DOWN_FEATURES];
+    const int token = blockIdx.x % args.routes.tokens;
+    const int features = kBlockWarps / args.row_warps * AW_DOWN_FEATURES;
+    const int first_feature = blockIdx.x / args.routes.tokens * features;
+    const int own_feature = first_feature + warp_index() / args.row_warps * AW_DOWN_FEATURES;
+    // The caller's ids and the weights are older than gate-up, so they need no wait.
+    if (args.own_routes) {
+        wait_for_previous_kernel();
+    }
+    float sums[AW_DOWN_FEATURES] = {};
+    if (args.vectors) {
+        add_steps<T, uint4>(sums, args, token, own_feature);
+    } else {
+        add_steps<T, T>(sums, args, token, own_feature);
+    }
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+#pragma unroll
+    for (int i = 0; i < AW_DOWN_FEATURES; ++i) {
+        const float sum = warp_sum(sums[i]);
+        if (lane_index() == 0) {
+            partials[warp_index()][i] = sum;
+        }
+    }
+    __syncthreads();
+    const int place = threadIdx.x;
+    if (place < min(features, args.hidden - first_feature)) {
+        float sum = 0.0F;
+        for (int warp = 0; warp < args.row_warps; ++warp) {
+            sum += partials[place / AW_DOWN_FEATURES * args.row_warps + warp]
+                           [place % AW_DOWN_FEATURES];
+        }
+        *element<T>(args.y, token, first_feature + place) = from_float<T>(sum);
+    }
+}
+
+} // namespace aw
+
+AW_ENTRY_PER_TYPE(decode_dense, aw_unrouted_args, 3)
+AW_ENTRY_PER_TYPE(decode_gate_up, aw_gate_up_args, 4)
+AW_ENTRY_PER_TYPE(decode_down, aw_down_args, 4)

@@ -1,0 +1,142 @@
+/* The portable row for a few tokens: kernels/portable/decode.cu. */
+#include "base/sizes.h"
+#include "base/status.h"
+#include "gpu/cost.h"
+#include "gpu/moe_steps.h"
+#include "gpu/rows.h"
+
+enum {
+    BUSY_WARPS = 32, /* on each multiprocessor, to keep enough loads in flight */
+    MOST_WARP_FEATURES = 8
+};
+
+static int block_warps(const aw_facts *facts) { return AW_BLOCK_THREADS / facts->warp_lanes; }
+
+static aw_status launch_step(const aw_moe_call *call, aw_entry bf16, int64_t blocks,
+                             const void *args) {
+    const aw_launch launch = {.entry = aw_typed_entry(bf16, call->problem->dtype),
+                              .blocks = blocks,
+                              .threads = AW_BLOCK_THREADS,
+                              .overlap = true};
+    return aw_gpu_launch(call->gpu, &launch, args, call->stream);
+}
+
+static aw_decode_product product_of(const aw_tensor *weight, aw_view output, int64_t features) {
+    return (aw_decode_product){
+        .weight = aw_view_of(weight), .output = output, .features = (int32_t)features};
+}
+
+static aw_status launch_dense(const aw_moe_call *call) {
+    const aw_problem *problem = call->problem;
+    const aw_view gate_logits = aw_dense_view((char *)call->gate_logits, AW_F32, 1);
+    aw_unrouted_args args = {
+        .x = aw_view_of(&problem->x),
+        .router = product_of(&problem->router, call->logits, problem->global_experts),
+        .shared_gate = product_of(&problem->shared_gate, gate_logits, gate_logits.data != NULL),
+        .shared =
+            product_of(&problem->shared_gate_proj, call->shared_activations, problem->shared_width),
+        .tokens = (int32_t)problem->tokens,
+        .hidden = (int32_t)problem->hidden};
+    args.shared.up = aw_view_of(&problem->shared_up_proj);
+    const int64_t blocks =
+        aw_ceil_div(problem->global_experts + args.shared_gate.features + problem->shared_width,
+                    block_warps(aw_gpu_facts(call->gpu)));
+    return launch_step(call, AW_ENTRY_decode_dense_bf16, problem->tokens * blocks, &args);
+}
+
+static aw_status launch_gate_up(const aw_moe_call *call) {
+    const aw_problem *problem = call->problem;
+    const aw_facts *facts = aw_gpu_facts(call->gpu);
+    const int64_t routes = problem->tokens * problem->top_k;
+    /* A warp takes several features once the card is full, so that top-k is repeated less. */
+    const int64_t warp_features =
+        aw_min(aw_ceil_div(routes * problem->width, (int64_t)facts->processors * BUSY_WARPS),
+               MOST_WARP_FEATURES);
+    aw_gate_up_args args = {.x = aw_view_of(&problem->x),
+                            .first_expert =
+                                product_of(&problem->gate_up, call->activations, problem->width),
+                            .expert_stride = problem->gate_up.stride[0],
+                            .routes = call->routes,
+                            .hidden = (int32_t)problem->hidden,
+                            .renormalize = problem->renormalize,
+                            .block_features = (int32_t)warp_features * block_warps(facts)};
+    args.first_expert.up = aw_up_rows_of(problem).first;
+    if (problem->op == AW_OP_MOE) {
+        args.logits = call->logits;
+        args.ids_copy = aw_view_of(&problem->ids);
+        args.weights_copy = aw_view_of(&problem->weights);
+    }
+    return launch_step(call, AW_ENTRY_decode_gate_up_bf16,
+                       routes * aw_ceil_div(problem->width, args.block_features), &args);
+}
+
+static int64_t feature_sets(const aw_problem *problem) {
+    return aw_ceil_div(problem->hidden, AW_DOWN_FEATURES);
+}
+
+/* Warps share a sum until the card is full, or until a lane would have nothing to load. */
+static int row_warps_for(const aw_facts *facts, const aw_problem *problem) {
+    const int64_t row_bytes =
+        (problem->top_k * problem->width + problem->shared_width) * aw_dtype_bytes(problem->dtype);
+    int warps = 1;
+    while (warps < block_warps(facts) && row_bytes >= (int64_t)2 * warps * facts->warp_lanes * 16 &&
+           problem->tokens * feature_sets(problem) * 2 * warps <=
+               (int64_t)facts->processors * BUSY_WARPS) {
+        warps *= 2;
+    }
+    return warps;
+}
+
+static aw_status launch_down(const aw_moe_call *call) {
+    const aw_problem *problem = call->problem;
+    const aw_facts *facts = aw_gpu_facts(call->gpu);
+    aw_down_args args = {.routes = call->routes,
+                         .down = aw_batch_of(aw_matrices_of(&problem->down), 0),
+                         .shared_down = aw_view_of(&problem->shared_down_proj),
+                         .activations = call->activations,
+                         .shared_activations = call->shared_activations,
+                         .y = aw_view_of(&problem->y),
+                         .gate_logits = call->gate_logits,
+                         .hidden = (int32_t)problem->hidden,
+                         .width = (int32_t)problem->width,
+                         .shared_width = (int32_t)problem->shared_width,
+                         .row_warps = row_warps_for(facts, problem),
+                         .own_routes = problem->op == AW_OP_MOE};
+    args.vectors = args.down.first.vectors &&
+                   (args.shared_width == 0 || args.shared_down.vectors) &&
+                   (args.width | args.shared_width) * aw_dtype_bytes(problem->dtype) % 16 == 0;
+    return launch_step(call, AW_ENTRY_decode_down_bf16,
+                       problem->tokens *
+                           aw_ceil_div(feature_sets(problem), block_warps(facts) / args.row_warps),
+                       &args);
+}
+
+static aw_status decode_launch(void *gpu, const aw_problem *problem, void *workspace,
+                               aw_stream stream) {
+    const aw_moe_call call = aw_decode_begin(gpu, problem, workspace, stream);
+    if (problem->op == AW_OP_MOE) {
+        AW_TRY(launch_dense(&call));
+    }
+    AW_TRY(launch_gate_up(&call));
+    return launch_down(&call);
+}
+
+static const char *decode_refusal(const aw_facts *facts, const aw_problem *problem) {
+    (void)facts;
+    return problem->tokens * feature_sets(problem) > INT32_MAX ? aw_too_many_blocks : NULL;
+}
+
+static double decode_cost(const aw_facts *facts, const aw_problem *problem) {
+    static const aw_rates rates = {
+        .start_us = 6, .read_tb_s = 2.9, .reread_tb_s = 5.5, .tflop_s = 5.2, .tile_rows = 1};
+    return aw_cost_of_tiles(facts, problem, &rates);
+}
+
+const aw_kernel aw_moe_portable_direct = {.name = "moe_portable_direct",
+                                          .ops = AW_OP_EXPERTS | AW_OP_MOE,
+                                          .device = AW_DEVICE_GPU,
+                                          .tile = {.tokens = 1, .features = 8, .depth = 256},
+                                          .refusal = decode_refusal,
+                                          .cost = decode_cost,
+                                          .workspace_bytes = aw_decode_workspace,
+                                          .launch = decode_launch};
