@@ -13,12 +13,12 @@ enum {
 static int block_warps(const aw_facts *facts) { return AW_BLOCK_THREADS / facts->warp_lanes; }
 
 static aw_status launch_step(const aw_moe_call *call, aw_entry bf16, int64_t blocks,
-                             const void *args) {
+                             const void *args, size_t bytes) {
     const aw_launch launch = {.entry = aw_typed_entry(bf16, call->problem->dtype),
                               .blocks = blocks,
                               .threads = AW_BLOCK_THREADS,
                               .overlap = true};
-    return aw_gpu_launch(call->gpu, &launch, args, call->stream);
+    return aw_gpu_launch_sized(call->gpu, &launch, args, bytes, call->stream);
 }
 
 static aw_decode_product product_of(const aw_tensor *weight, aw_view output, int64_t features) {
@@ -41,7 +41,8 @@ static aw_status launch_dense(const aw_moe_call *call) {
     const int64_t blocks =
         aw_ceil_div(problem->global_experts + args.shared_gate.features + problem->shared_width,
                     block_warps(aw_gpu_facts(call->gpu)));
-    return launch_step(call, AW_ENTRY_decode_dense_bf16, problem->tokens * blocks, &args);
+    return launch_step(call, AW_ENTRY_decode_dense_bf16, problem->tokens * blocks, &args,
+                       sizeof args);
 }
 
 static aw_status launch_gate_up(const aw_moe_call *call) {
@@ -67,7 +68,8 @@ static aw_status launch_gate_up(const aw_moe_call *call) {
         args.weights_copy = aw_view_of(&problem->weights);
     }
     return launch_step(call, AW_ENTRY_decode_gate_up_bf16,
-                       routes * aw_ceil_div(problem->width, args.block_features), &args);
+                       routes * aw_ceil_div(problem->width, args.block_features), &args,
+                       sizeof args);
 }
 
 static int64_t feature_sets(const aw_problem *problem) {
@@ -108,7 +110,7 @@ static aw_status launch_down(const aw_moe_call *call) {
     return launch_step(call, AW_ENTRY_decode_down_bf16,
                        problem->tokens *
                            aw_ceil_div(feature_sets(problem), block_warps(facts) / args.row_warps),
-                       &args);
+                       &args, sizeof args);
 }
 
 static aw_status decode_launch(void *gpu, const aw_problem *problem, void *workspace,
