@@ -130,7 +130,7 @@ static const char *decode_refusal(const aw_facts *facts, const aw_problem *probl
 
 static double decode_cost(const aw_facts *facts, const aw_problem *problem) {
     static const aw_rates rates = {
-        .start_us = 6, .read_tb_s = 2.9, .reread_tb_s = 5.5, .tflop_s = 5.2, .tile_rows = 1};
+        .start_us = 6, .read_tb_s = 2.9, .reread_tb_s = 5.5, .tflop_s = 10, .tile_rows = 1};
     return aw_cost_of_tiles(facts, problem, &rates);
 }
 

@@ -45,6 +45,9 @@ foreach(suite hard_cases product_hard_cases)
     endforeach()
 endforeach()
 
+anywarp_sim_program(sim_decode_test decode_test.c sim_images)
+anywarp_sim_test(sim_decode sim_decode_test 64)
+
 anywarp_sim_program(sim_devices_test devices_test.c sim_images)
 anywarp_sim_program(sim_executor_test executor_test.c sim_executor)
 target_link_options(sim_executor_test PRIVATE LINKER:--no-as-needed)
