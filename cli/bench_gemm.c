@@ -5,7 +5,7 @@
 #include "message.h"
 
 #include "base/status.h"
-#include "vendor/rows.h"
+#include "vendor/vendor.h"
 
 typedef struct suite {
     const bench_device *device;
@@ -64,8 +64,10 @@ static aw_status time_product(void *user, const product_shape *shape, gemm_class
 bool bench_gemm(const bench_device *device, const bench_options *options) {
     const char *why_no_cublas = "--no-vendor";
     if (!options->no_vendor) {
-        why_no_cublas =
-            aw_context_use_vendor(device->context, true) == AW_OK ? NULL : aw_last_error();
+        const bool opened =
+            aw_context_use_vendor(device->context, true) == AW_OK &&
+            aw_vendor_require(aw_context_vendor(device->context), &aw_dense_cublas) == AW_OK;
+        why_no_cublas = opened ? NULL : aw_last_error();
     }
     suite self = {.device = device, .report = gemm_report_begin(options, device, why_no_cublas)};
     aw_status status = visit_gemm_cases(options, bench_on_gpu(device), time_product, &self);

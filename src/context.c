@@ -76,41 +76,42 @@ static aw_status open_device(aw_context *context, const aw_context_options *opti
     return open_backend(context, &aw_cpu_backend, options);
 }
 
-static aw_status open_and_check_cublas(aw_context *context) {
+static aw_status open_and_check_vendor(aw_context *context) {
     const aw_gpu *gpu = context->device;
-    aw_cublas *cublas = NULL;
-    unsigned skills = 0;
-    AW_TRY(aw_cublas_open(&gpu->driver, &context->facts, context->log, &cublas));
+    aw_facts *facts = &context->facts;
+    aw_vendor *vendor = NULL;
+    AW_TRY(aw_vendor_open(&gpu->driver, facts, &vendor));
     const aw_status status =
-        aw_vendor_self_check(cublas, context->backend, context->device, context->log, &skills);
+        aw_vendor_require(vendor, NULL) == AW_OK
+            ? aw_vendor_self_check(vendor, context->backend, context->device, facts)
+            : AW_OK;
     if (status != AW_OK) {
-        aw_cublas_close(cublas);
+        memset(facts->vendor_skills, 0, sizeof facts->vendor_skills);
+        aw_vendor_close(vendor);
         return status;
     }
-    context->cublas = cublas;
-    context->facts.cublas_version = cublas->version;
-    context->facts.vendor_skills = skills;
+    context->vendor = vendor;
+    facts->cublas_version = vendor->opened[AW_CUBLAS].status == AW_OK ? vendor->cublas.version : 0;
     if (context->log) {
-        aw_log("opened cuBLAS %d.%d.%d", cublas->version / 10000, cublas->version / 100 % 100,
-               cublas->version % 100);
+        aw_vendor_log(vendor);
     }
     return AW_OK;
 }
 
 static aw_status open_vendor(aw_context *context) {
-    if (context->cublas) {
+    if (context->vendor) {
         return AW_OK;
     }
     if (context->facts.kind != AW_DEVICE_GPU) {
         return AW_FAIL(AW_NO_DEVICE, "cuBLAS needs a GPU");
     }
-    AW_RETURN_ON_DEVICE(context, open_and_check_cublas(context));
+    AW_RETURN_ON_DEVICE(context, open_and_check_vendor(context));
 }
 
 static void close_vendor(aw_context *context) {
     bool switched = false;
-    if (context->cublas && context->backend->enter(context->device, &switched) == AW_OK) {
-        aw_cublas_close(context->cublas);
+    if (context->vendor && context->backend->enter(context->device, &switched) == AW_OK) {
+        aw_vendor_close(context->vendor);
         context->backend->leave(context->device, switched);
     }
 }
@@ -118,8 +119,22 @@ static void close_vendor(aw_context *context) {
 aw_status aw_context_use_vendor(aw_context *context, bool use) {
     if (use) {
         AW_TRY(open_vendor(context));
+        AW_TRY(aw_vendor_require(context->vendor, NULL));
     }
     context->use_vendor = use;
+    return AW_OK;
+}
+
+/* The libraries are optional, unless one has left the device unusable. */
+static aw_status try_vendor(aw_context *context) {
+    const aw_finding outcome = aw_finding_of(aw_context_use_vendor(context, true));
+    const bool checked_in_vain = !context->vendor && context->facts.kind == AW_DEVICE_GPU;
+    if (checked_in_vain && aw_stream_synchronize(context, NULL) != AW_OK) {
+        return AW_FAIL(AW_DEVICE_ERROR, "%s", outcome.reason);
+    }
+    if (outcome.status != AW_OK && context->log) {
+        aw_log("going without the vendor's libraries: %s", outcome.reason);
+    }
     return AW_OK;
 }
 
@@ -149,8 +164,10 @@ aw_status aw_context_create(const aw_context_options *options, aw_context **cont
         aw_log("opened %s, with %d %s", created->facts.name, created->facts.processors,
                created->facts.kind == AW_DEVICE_GPU ? "multiprocessors" : "threads");
     }
-    if (aw_context_use_vendor(created, checked.vendor == AW_VENDOR_ON) != AW_OK && created->log) {
-        aw_log("going without the vendor's libraries: %s", aw_last_error());
+    status = checked.vendor == AW_VENDOR_ON ? try_vendor(created) : AW_OK;
+    if (status != AW_OK) {
+        aw_context_destroy(created);
+        return status;
     }
     created->tuning = aw_tuning_load(checked.tuning_file, &created->facts, created->log);
     *context = created;
@@ -187,6 +204,8 @@ aw_status aw_context_device(const aw_context *context, aw_device_info *info) {
 
 const aw_facts *aw_context_facts(const aw_context *context) { return &context->facts; }
 
+const struct aw_vendor *aw_context_vendor(const aw_context *context) { return context->vendor; }
+
 aw_status aw_context_force_kernel(aw_context *context, const char *name) {
     AW_REQUIRE(context);
     const aw_kernel *kernel = NULL;
@@ -195,6 +214,7 @@ aw_status aw_context_force_kernel(aw_context *context, const char *name) {
     }
     if (kernel && kernel->vendor) {
         AW_TRY(open_vendor(context));
+        AW_TRY(aw_vendor_require(context->vendor, kernel));
     }
     context->forced = kernel;
     return AW_OK;

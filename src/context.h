@@ -12,14 +12,14 @@ struct aw_context {
     aw_facts facts;
     bool log;                 /* ANYWARP_LOG */
     const aw_kernel *forced;  /* ANYWARP_KERNEL; NULL leaves the choice free */
-    struct aw_cublas *cublas; /* NULL until it is asked for */
+    struct aw_vendor *vendor; /* NULL until it is asked for */
     bool use_vendor;          /* the choice may fall on a vendor's row */
     aw_tuning_file tuning;    /* the entries for this device and build */
 };
 
 /* The first argument of the kernel's launch. */
 static inline void *aw_kernel_state(const aw_context *context, const aw_kernel *kernel) {
-    return kernel->vendor ? context->cublas : context->device;
+    return kernel->vendor ? context->vendor : context->device;
 }
 
 /* Returns from a public function whose pointer argument is NULL. */

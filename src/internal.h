@@ -21,6 +21,10 @@ aw_status aw_context_force_kernel(aw_context *context, const char *name);
  */
 aw_status aw_context_use_vendor(aw_context *context, bool use);
 
+/* With what became of each library and each of its checks (vendor/vendor.h). NULL until they have
+ * been asked for. */
+const struct aw_vendor *aw_context_vendor(const aw_context *context);
+
 /* The kernel that a call would use; NULL for an empty problem. */
 aw_status aw_experts_kernel(const aw_context *context, const aw_experts_desc *desc,
                             const aw_kernel **kernel);

@@ -152,7 +152,7 @@ static void a_ranking_serves_down_to_half_its_tokens(void **state) {
 static const char *choice_with(const char *kernels, aw_policy policy) {
     aw_facts facts = recorded_h100;
     facts.cublas_version = 130100;
-    facts.vendor_skills = ~0U;
+    memset(facts.vendor_skills, 0xFF, sizeof facts.vendor_skills);
     aw_tuning_file tuning = load(kernels);
     const aw_problem problem = problem_of(layer_of(64));
     const aw_kernel *kernel = NULL;

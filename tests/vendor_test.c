@@ -234,7 +234,7 @@ static void any_one_name_is_found_and_none_is_explained(void **state) {
     look_in_sdk("libcublas.so.9", CUBLAS,
                 "no cuBLAS: tried libcublas.so.12, libcublas.so.11, libcublas.so.10, "
                 "libcublas.so.13, libcublas.so,");
-    look_in_sdk("libcublas.so", DRIVER, "it lacks cublasGetProperty");
+    look_in_sdk("libcublas.so", DRIVER, "it lacks cublasCreate");
 }
 
 static void a_library_that_does_not_start_is_left_out(void **state) {
@@ -245,7 +245,10 @@ static void a_library_that_does_not_start_is_left_out(void **state) {
     cublas->lt_create_result = AW_CUBLAS_STATUS_INTERNAL_ERROR;
     caller self = join(open_gpu(AW_VENDOR_ON));
     set_up_layer(&self, AW_BF16, false, AW_IDENTITY);
-    assert_refused(&self, rows[1], "cuBLASLt is missing");
+    assert_int_equal(aw_context_force_kernel(self.context, rows[1]), AW_DEVICE_ERROR);
+    assert_contains(aw_last_error(), "cublasLtCreate failed");
+    assert_int_equal(aw_context_force_kernel(self.context, "dense_cuinfer"), AW_NO_DEVICE);
+    assert_contains(aw_last_error(), "needs an Iluvatar card");
     ASSERT_OK(aw_context_force_kernel(self.context, rows[0]));
     assert_computed_by(&self, "cublasGemm");
     leave_and_close(&self);

@@ -6,6 +6,8 @@
 
 #include <stdbool.h>
 
+enum { AW_VENDOR_LIBRARIES = 3 };
+
 /* Plain data, so that selection can be tested without the device. */
 typedef struct aw_facts {
     aw_device_kind kind;
@@ -22,7 +24,7 @@ typedef struct aw_facts {
     bool corex;             /* an Iluvatar card, whose compute capability is not NVIDIA's */
     unsigned matrix_types;  /* bit 1 << dtype: the tile primitive may use the matrix instruction */
     int cublas_version;     /* 130100 for 13.1.0; 0 until it is open */
-    unsigned vendor_skills; /* what it passed of vendor/self_check.h */
+    uint64_t vendor_skills[AW_VENDOR_LIBRARIES]; /* see vendor/skills.h */
 } aw_facts;
 
 typedef enum aw_op {

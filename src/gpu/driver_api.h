@@ -47,6 +47,7 @@ typedef struct CUtensorMap_st aw_cu_tensor_map;
     X(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 4)                                                    \
     X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                                    \
     X(CU_STREAM_NON_BLOCKING, 1)                                                                   \
+    X(CU_STREAM_CAPTURE_STATUS_NONE, 0)                                                            \
     X(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, 1)                                                      \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                           \
     X(CU_EVENT_DEFAULT, 0)                                                                         \
@@ -125,6 +126,7 @@ typedef struct aw_cu_launch_config {
 
 #define AW_CU_OPTIONAL(X)                                                                          \
     AW_CU_CAPTURE(X)                                                                               \
+    X(is_capturing, cuStreamIsCapturing, aw_cu_stream, unsigned *)                                 \
     X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, unsigned *)
 
 /* Later toolkits no longer declare these forms. */

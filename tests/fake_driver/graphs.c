@@ -80,6 +80,11 @@ aw_cu_result cuThreadExchangeStreamCaptureMode(unsigned *mode) {
     return AW_CUDA_SUCCESS;
 }
 
+aw_cu_result cuStreamIsCapturing(aw_cu_stream stream, unsigned *state) {
+    *state = stream && stream->capture;
+    return fake_step();
+}
+
 aw_cu_result cuStreamBeginCapture_v2(aw_cu_stream stream, unsigned mode) {
     (void)mode;
     FAKE_TRY(fake_finish(stream));
