@@ -393,19 +393,19 @@ static void what_would_differ_from_the_header_is_refused(void **state) {
 static void a_flaw_in_the_library_costs_only_what_it_spoils(void **state) {
     (void)state;
     const struct {
-        bool *flaw;
+        fake_flaw flaw;
         const char *row;
         bool bias;
         aw_activation activation;
         const char *reason;
     } flaws[] = {
-        {&cublas->relu_drops_nan, rows[1], false, AW_RELU, "loses a NaN"},
-        {&cublas->rough_gelu, rows[1], true, AW_GELU_TANH, "not exact"},
-        {&cublas->late_bias, rows[1], true, AW_IDENTITY, "before it rounds"},
-        {&cublas->narrow_partial_sums, rows[0], false, AW_IDENTITY, "did not pass"},
+        {FLAW_RELU_DROPS_NAN, rows[1], false, AW_RELU, "loses a NaN"},
+        {FLAW_ROUGH_GELU, rows[1], true, AW_GELU_TANH, "not exact"},
+        {FLAW_LATE_BIAS, rows[1], true, AW_IDENTITY, "before it rounds"},
+        {FLAW_NARROW_PARTIAL_SUMS, rows[0], false, AW_IDENTITY, "did not pass"},
     };
     for (int i = 0; i < COUNT_OF(flaws); i++) {
-        *flaws[i].flaw = true;
+        cublas->flaw = flaws[i].flaw;
         caller self = join(open_gpu(AW_VENDOR_ON));
         for (aw_dtype dtype = AW_F16; dtype <= AW_BF16; dtype++) {
             set_up_layer(&self, dtype, flaws[i].bias, flaws[i].activation);
@@ -415,7 +415,6 @@ static void a_flaw_in_the_library_costs_only_what_it_spoils(void **state) {
         ASSERT_OK(aw_context_force_kernel(self.context, rows[1]));
         assert_computed_by(&self, "cublasLtMatmul");
         leave_and_close(&self);
-        *flaws[i].flaw = false;
     }
 }
 
@@ -477,14 +476,16 @@ static void a_failing_call_leaks_no_descriptor(void **state) {
     caller self = join(open_gpu(AW_VENDOR_ON));
     ASSERT_OK(aw_context_force_kernel(self.context, rows[1]));
     set_up_layer(&self, AW_BF16, true, AW_RELU);
-    for (int step = 1; step <= 6; step++) {
-        driver->calls_until_failure = step;
-        assert_int_equal(call(&self, self.stream), step < 6 ? AW_OUT_OF_MEMORY : AW_DEVICE_ERROR);
+    int step = 1;
+    for (driver->calls_until_failure = step; call(&self, self.stream) != AW_OK;
+         driver->calls_until_failure = ++step) {
         assert_int_equal(cublas->live_descriptors, 0);
     }
+    assert_true(driver->calls_until_failure > 0 && step > 15); /* none failed in silence */
+    driver->calls_until_failure = 0;
     assert_string_equal(aw_last_error(),
                         "cublasLtMatmul failed: a kernel did not run (cuBLAS status 13)");
-    cublas->no_algorithm = true;
+    cublas->flaw = FLAW_NO_ALGORITHM;
     assert_int_equal(call(&self, self.stream), AW_UNSUPPORTED);
     leave_and_close(&self);
 }
@@ -500,7 +501,7 @@ static void ours_take_over_where_a_chosen_library_has_no_kernel(void **state) {
     entry.problem = key.text;
     self.context->tuning = (aw_tuning_file){.entries = &entry, .count = 1};
     assert_computed_by(&self, "cublasLtMatmul");
-    cublas->no_algorithm = true;
+    cublas->flaw = FLAW_NO_ALGORITHM;
     ASSERT_OK(call(&self, self.stream));
     assert_contains(driver->last_launch.name, "aw_");
     self.context->tuning = (aw_tuning_file){0};

@@ -25,6 +25,9 @@ struct aw_lt_opaque_preference {
     uint64_t values[ATTRIBUTES];
 };
 
+size_t cublasLtGetVersion(void);
+size_t cublasLtGetVersion(void) { return (size_t)fake_version(); }
+
 aw_blas_result cublasLtCreate(aw_lt_handle *handle) {
     FAKE_TRY(fake_cublas.lt_create_result);
     return fake_create(sizeof **handle, handle) ? AW_CUBLAS_STATUS_ALLOC_FAILED : 0;
@@ -33,8 +36,8 @@ aw_blas_result cublasLtCreate(aw_lt_handle *handle) {
 aw_blas_result cublasLtDestroy(aw_lt_handle handle) { return fake_destroy(handle); }
 
 /* `descriptor` is the address of a pointer, which gets a copy of `first`. */
-static aw_blas_result create(void *descriptor, const void *first, size_t bytes) {
-    void *made = fake_step() ? NULL : malloc(bytes);
+static aw_blas_result create(const char *call, void *descriptor, const void *first, size_t bytes) {
+    void *made = card_step(call) ? NULL : malloc(bytes);
     if (!made) {
         return AW_CUBLAS_STATUS_ALLOC_FAILED;
     }
@@ -51,23 +54,26 @@ static aw_blas_result destroy(void *descriptor) {
 }
 
 /* Each descriptor has one attribute of 8 bytes among those that we use. The rest have 4. */
-static aw_blas_result set(uint64_t *values, unsigned wide, unsigned attribute, const void *value,
-                          size_t bytes) {
+static aw_blas_result set(const char *call, uint64_t *values, unsigned wide, unsigned attribute,
+                          const void *value, size_t bytes) {
     if (attribute >= ATTRIBUTES || bytes != (attribute == wide ? 8 : 4)) {
         return AW_CUBLAS_STATUS_INVALID_VALUE;
     }
     values[attribute] = bytes == 8 ? *(const uint64_t *)value : *(const uint32_t *)value;
-    return AW_CUBLAS_STATUS_SUCCESS;
+    return card_step(call) ? AW_CUBLAS_STATUS_INTERNAL_ERROR : AW_CUBLAS_STATUS_SUCCESS;
 }
 
 /* Before version 11 there is no scale argument, so it is not looked at. */
 aw_blas_result cublasLtMatmulDescCreate(aw_lt_operation **operation, unsigned compute,
                                         unsigned scale) {
-    if (fake_cublas.major >= 11 && scale != AW_CUDA_R_32F) {
+    const aw_dtype sum_type = fake_sum_type(compute);
+    if (sum_type == AW_DTYPE_NONE || fake_flaw_of(__func__) == FLAW_NEWER_ABI ||
+        (fake_cublas.major >= 11 &&
+         scale != (sum_type == AW_F16 ? AW_CUDA_R_16F : AW_CUDA_R_32F))) {
         return AW_CUBLAS_STATUS_INVALID_VALUE;
     }
     const aw_lt_operation first = {.compute = compute};
-    return create(operation, &first, sizeof first);
+    return create(__func__, operation, &first, sizeof first);
 }
 
 aw_blas_result cublasLtMatrixLayoutCreate(aw_lt_layout **layout, unsigned type, uint64_t rows,
@@ -77,7 +83,7 @@ aw_blas_result cublasLtMatrixLayoutCreate(aw_lt_layout **layout, unsigned type, 
                                 (int64_t)rows,
                                 (int64_t)columns,
                                 leading};
-    return create(layout, &first, sizeof first);
+    return create(__func__, layout, &first, sizeof first);
 }
 
 aw_blas_result cublasLtMatmulPreferenceCreate(aw_lt_preference **preference) {
@@ -85,25 +91,26 @@ aw_blas_result cublasLtMatmulPreferenceCreate(aw_lt_preference **preference) {
     for (int i = 0; i < 4; i++) {
         first.values[AW_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + i] = USUAL_ALIGNMENT;
     }
-    return create(preference, &first, sizeof first);
+    return create(__func__, preference, &first, sizeof first);
 }
 
 aw_blas_result cublasLtMatmulDescSetAttribute(aw_lt_operation *operation, unsigned attribute,
                                               const void *value, size_t bytes) {
-    return set(operation->values, AW_CUBLASLT_MATMUL_DESC_BIAS_POINTER, attribute, value, bytes);
+    return set(__func__, operation->values, AW_CUBLASLT_MATMUL_DESC_BIAS_POINTER, attribute, value,
+               bytes);
 }
 
 aw_blas_result cublasLtMatrixLayoutSetAttribute(aw_lt_layout *layout, unsigned attribute,
                                                 const void *value, size_t bytes) {
-    return set(layout->values, AW_CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, attribute, value,
-               bytes);
+    return set(__func__, layout->values, AW_CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, attribute,
+               value, bytes);
 }
 
 aw_blas_result cublasLtMatmulPreferenceSetAttribute(aw_lt_preference *preference,
                                                     unsigned attribute, const void *value,
                                                     size_t bytes) {
-    return set(preference->values, AW_CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, attribute, value,
-               bytes);
+    return set(__func__, preference->values, AW_CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, attribute,
+               value, bytes);
 }
 
 aw_blas_result cublasLtMatmulDescDestroy(aw_lt_operation *operation) { return destroy(operation); }
@@ -126,8 +133,8 @@ aw_blas_result cublasLtMatmulAlgoGetHeuristic(aw_lt_handle handle, aw_lt_operati
     memcpy(choices, &preference->values[AW_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES],
            4 * sizeof *choices);
     choices[4] = preference->values[AW_CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK];
-    *found = !fake_cublas.no_algorithm;
-    return AW_CUBLAS_STATUS_SUCCESS;
+    *found = fake_flaw_of(__func__) != FLAW_NO_ALGORITHM;
+    return FAKE_BLAS_STEP();
 }
 
 static fake_matrix matrix_of(const void *data, const aw_lt_layout *layout, uint64_t op) {
@@ -152,7 +159,8 @@ aw_blas_result cublasLtMatmul(aw_lt_handle handle, aw_lt_operation *operation, c
                               const aw_lt_algorithm *algorithm, void *workspace,
                               size_t workspace_bytes, aw_cu_stream stream) {
     const uint64_t *settings = operation->values;
-    const uint64_t *choices = algorithm->opaque;
+    static const aw_lt_algorithm cautious = {{1, 1, 1, 1}};
+    const uint64_t *choices = (algorithm ? algorithm : &cautious)->opaque;
     const fake_product p = {
         .m = d_layout->rows,
         .n = d_layout->columns,
@@ -161,8 +169,6 @@ aw_blas_result cublasLtMatmul(aw_lt_handle handle, aw_lt_operation *operation, c
         .a = matrix_of(a, a_layout, settings[AW_CUBLASLT_MATMUL_DESC_TRANSA]),
         .b = matrix_of(b, b_layout, settings[AW_CUBLASLT_MATMUL_DESC_TRANSB]),
         .c = matrix_of(d, d_layout, AW_CUBLAS_OP_N),
-        .alpha = *(const float *)alpha,
-        .beta = *(const float *)beta,
         .compute = operation->compute,
         .narrow_partial_sums = choices[4] & ~(uint64_t)AW_CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
         .epilogue = (unsigned)settings[AW_CUBLASLT_MATMUL_DESC_EPILOGUE],
@@ -174,5 +180,5 @@ aw_blas_result cublasLtMatmul(aw_lt_handle handle, aw_lt_operation *operation, c
         !fits(&p, &p.c, d_layout, p.m, p.n, choices[2] | choices[3])) {
         return AW_CUBLAS_STATUS_INVALID_VALUE;
     }
-    return fake_multiply(__func__, &p, workspace, workspace_bytes, stream);
+    return fake_multiply(__func__, &p, alpha, beta, workspace, workspace_bytes, stream);
 }

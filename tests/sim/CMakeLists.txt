@@ -107,3 +107,5 @@ add_dependencies(anywarp_sim sim_driver sim_launcher)
 if(TARGET anywarp_tests)
     add_subdirectory(checks)
 endif()
+
+add_subdirectory(vendor)
