@@ -13,12 +13,6 @@
 
 static fake_state *fake;
 
-#define ASSERT_FAILS(call, status, words)                                                          \
-    do {                                                                                           \
-        assert_int_equal(call, status);                                                            \
-        assert_contains(aw_last_error(), words);                                                   \
-    } while (0)
-
 static void use_sdk(const char *folder, const char *driver) {
     setenv("ANYWARP_SDK", folder, 1);
     void *library = dlopen(driver, RTLD_NOW | RTLD_NODELETE);
@@ -130,6 +124,7 @@ static void each_lack_of_a_gpu_is_named(void **state) {
     nothing_is_left(NULL);
     USE_SDK("partial", "libcuda.so.1");
     expect_no_gpu(0, "it lacks cuModuleLoadData");
+    USE_SDK("current", "lib64/libcuda.so.1");
     fake_images_include(false, false);
     expect_no_gpu(0, "has no GPU kernels");
 

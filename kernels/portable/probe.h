@@ -1,4 +1,4 @@
-/* The arguments of the kernels in probe.cu, shared with their launchers. */
+/* The arguments of the kernels in probe.cu and shared_check.cu, shared with their launchers. */
 #ifndef AW_PORTABLE_PROBE_H
 #define AW_PORTABLE_PROBE_H
 
@@ -12,6 +12,13 @@ typedef struct aw_read_args {
     const void *memory; /* aligned to 16 bytes */
     int64_t bytes;
 } aw_read_args;
+
+enum { AW_SHARED_CHECK_THREADS = 256 };
+
+typedef struct aw_shared_check_args {
+    int32_t *wrong; /* a count for each thread */
+    int32_t words;
+} aw_shared_check_args;
 
 typedef struct aw_spin_args {
     int64_t cycles;

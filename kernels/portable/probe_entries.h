@@ -2,6 +2,7 @@
 #define AW_PROBE_ENTRIES_H
 
 #define AW_PROBE_ENTRIES(X)                                                                        \
+    X(shared_check, check_shared)                                                                  \
     X(probe, read_bytes)                                                                           \
     X(probe, spin)                                                                                 \
     X(probe, fill_uniform)                                                                         \

@@ -53,6 +53,7 @@ def fake_gpu() -> dict[str, str]:
     if not FAKE_SDK.is_dir():
         pytest.skip("the fake driver is built with the C tests")
     env = {"ANYWARP_SDK": str(FAKE_SDK)}
-    if "no GPU kernels" in anywarp("bench", "--device", "gpu:9", env=env).stderr:
+    opened = anywarp("bench", "--device", "gpu", env={**env, "ANYWARP_KERNEL": "no such kernel"})
+    if "no GPU kernels" in opened.stderr:
         pytest.skip("this build has no GPU kernels")
     return env

@@ -32,10 +32,10 @@ class Machine:
     def remove(self, tool: str) -> None:
         (self.folder / tool).unlink()
 
-    def set_up(self, *goals: str) -> Result:
+    def set_up(self, *goals: str, **variables: str) -> Result:
         return subprocess.run(
             [SETUP, *goals],
-            env={"PATH": str(self.folder), "VENV": str(self.folder / "venv")},
+            env={"PATH": str(self.folder), "VENV": str(self.folder / "venv"), **variables},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -92,6 +92,19 @@ def test_without_apt_it_names_the_packages(lacking: Machine) -> None:
     result = lacking.set_up("build")
     assert result.returncode == 1
     assert result.stderr.endswith("Debian packages: cmake libjansson-dev\n")
+
+
+def test_the_corex_sdk_needs_its_own_compiler_and_no_nvcc(machine: Machine) -> None:
+    sdk = machine.folder / "corex"
+    for folder in ("bin", "lib64"):
+        (sdk / folder).mkdir(parents=True)
+    (sdk / "lib64/libcudart.so").touch()
+    machine.provide("corex/bin/clang++", "exit 0")
+    machine.remove("c++")
+    result = machine.set_up("build", "nvcc", ANYWARP_SDK=str(sdk))
+    assert result.returncode == 0, result.stderr
+    assert machine.apt_calls() == ["update -qq", f"{INSTALL} build-essential"]
+    assert not (machine.folder / "venv").exists()
 
 
 def test_an_unknown_goal_is_wrong_usage(machine: Machine) -> None:

@@ -1,5 +1,7 @@
 """`anywarp run` on the simulated SDK."""
 
+from pathlib import Path
+
 import pytest
 
 from program import BINARY, anywarp, assert_one_line, report_of
@@ -29,10 +31,25 @@ def test_a_block_runs_and_says_that_it_was_simulated(
     assert report["check"].startswith("passed")
 
 
-@pytest.mark.parametrize("variable", ["LANES", "DEVICES", "SEED"])
+@pytest.mark.parametrize("variable", ["LANES", "DEVICES", "SEED", "FAIL"])
 def test_a_bad_setting_is_named(
     model: SmallModel, simulated: dict[str, str], variable: str
 ) -> None:
     name = f"ANYWARP_SIM_{variable}"
-    env = {**simulated, name: "many"}
+    env = {**simulated, name: "too:many"}
     assert_one_line(anywarp("run", "--model", model.folder, "--device", "gpu", env=env), name)
+
+
+def test_a_failed_launch_is_one_line(model: SmallModel, simulated: dict[str, str]) -> None:
+    env = {**simulated, "ANYWARP_SIM_FAIL": "cudaLaunchKernel"}
+    assert_one_line(
+        anywarp("run", "--model", model.folder, "--device", "gpu", env=env), "launch aw_"
+    )
+
+
+def test_a_bi_v100_is_tuned_without_graphs(simulated: dict[str, str], tmp_path: Path) -> None:
+    file = tmp_path / "tuning"
+    env = {**simulated, "ANYWARP_SIM_FAIL": "cuStreamBeginCapture_v2", "ANYWARP_TUNING": str(file)}
+    result = anywarp("tune", "--device", "gpu", "--dense", "1,8,8192", env=env)
+    assert result.returncode == 0, result.stderr
+    assert "BI-V100" in file.read_text()

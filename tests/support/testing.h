@@ -42,6 +42,12 @@ static inline void assert_contains(const char *text, const char *part) {
     }
 }
 
+#define ASSERT_FAILS(call, status, words)                                                          \
+    do {                                                                                           \
+        assert_int_equal(call, status);                                                            \
+        assert_contains(aw_last_error(), words);                                                   \
+    } while (0)
+
 /* Zeros, and never NULL. */
 static inline void *allocate_or_stop(int64_t bytes) {
     void *memory = calloc(bytes > 0 ? (size_t)bytes : 1, 1);

@@ -75,3 +75,28 @@ anywarp_sim_plant(narrow_warp 64 WRONG "mask < kLanes" "mask < 32")
 foreach(lanes IN LISTS widths)
     anywarp_sim_plant(no_barrier ${lanes} WRONG "__syncthreads()" "(void)0")
 endforeach()
+
+anywarp_sim_program(sim_cards_test cards_test.c sim_images sim_driver sim_cudart)
+target_compile_options(sim_cards_test PRIVATE -fPIC) # or it reads a copy of the driver's variables
+target_compile_definitions(sim_cards_test PRIVATE SIM_DRIVER="$<TARGET_FILE:sim_driver>"
+                                                  SIM_LAUNCHER="$<TARGET_FILE:sim_launcher>")
+anywarp_sim_test(sim_card_bi_v100 sim_cards_test 64 ANYWARP_SIM_DEVICES=2)
+anywarp_sim_test(sim_card_v100 sim_cards_test 32 ANYWARP_SIM_DEVICES=2 ANYWARP_SIM_ARCH=70)
+
+# Plays a card whose shared memory wraps around after this many words.
+function(anywarp_sim_short_shared words expected)
+    set(name sim_short_shared_${words})
+    anywarp_sim_kernels(${name} 64 SOURCES ${portable}/shared_check.cu
+                        PLANT "words[i]" "words[i % ${words}]")
+    add_dependencies(anywarp_tests ${name})
+    anywarp_sim_test(${name} sim_conformance_test 64 LD_PRELOAD=$<TARGET_FILE:${name}> ANYWARP_LOG=1
+                     ANYWARP_TEST_KERNEL=moe_portable_64x128 ANYWARP_TEST_BUDGET=2)
+    set_tests_properties(${name} PROPERTIES PASS_REGULAR_EXPRESSION "${expected}")
+endfunction()
+
+anywarp_sim_short_shared(16384 "using 48 KiB of shared memory.*passed  moe_portable_64x128: ")
+anywarp_sim_short_shared(8192 "a test of 48 KiB of shared memory gave a wrong result")
+
+add_test(NAME sim_corex_build COMMAND ${here}/corex_sdk/build.sh ${PROJECT_SOURCE_DIR} ${sdk}
+                                      ${CMAKE_CXX_COMPILER})
+set_tests_properties(sim_corex_build PROPERTIES LABELS simulated_rows TIMEOUT 900)
