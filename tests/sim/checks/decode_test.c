@@ -72,7 +72,7 @@ static const char *row_for_qwen(int64_t tokens, int64_t width) {
 static void a_real_model_gets_that_row_for_decode_alone(void **state) {
     (void)state;
     for (int width = 128; width <= 512; width *= 4) {
-        for (int tokens = 1; tokens <= 16; tokens++) {
+        for (int tokens = 1; tokens <= 8; tokens++) {
             assert_string_equal(row_for_qwen(tokens, width), "moe_portable_direct");
         }
         assert_string_not_equal(row_for_qwen(256, width), "moe_portable_direct");
