@@ -29,7 +29,7 @@ static aw_status check(const aw_gpu *gpu, int error, const char *action, const c
 /* Nobody has seen whether CoreX's runtime follows the driver's current context, as NVIDIA's does.
  * Where it differs it is switched, above a second copy of our context, since a switch overwrites
  * the top of the driver's stack. */
-static aw_status enter_runtime(const aw_gpu *gpu, int *previous) {
+static aw_status enter_runtime(aw_gpu *gpu, int *previous) {
     const aw_driver *driver = &gpu->driver;
     AW_TRY(check(gpu, gpu->launcher->current_device(previous), "read", "the runtime's device"));
     if (*previous == gpu->facts.index) {
@@ -39,18 +39,18 @@ static aw_status enter_runtime(const aw_gpu *gpu, int *previous) {
                            gpu->facts.index));
     const int error = gpu->launcher->set_device(gpu->facts.index);
     if (error) {
-        aw_gpu_leave((void *)gpu, true);
+        aw_gpu_leave(gpu, true);
     }
     return check(gpu, error, "set", "the runtime's device");
 }
 
 /* Returns the status of the work in between, or else its own. */
-static aw_status leave_runtime(const aw_gpu *gpu, int previous, aw_status status) {
+static aw_status leave_runtime(aw_gpu *gpu, int previous, aw_status status) {
     if (previous == gpu->facts.index) {
         return status;
     }
     const int error = gpu->launcher->set_device(previous);
-    aw_gpu_leave((void *)gpu, true);
+    aw_gpu_leave(gpu, true);
     AW_TRY(status);
     return check(gpu, error, "put back", "the runtime's device");
 }
@@ -134,7 +134,7 @@ aw_status aw_launcher_load(aw_gpu *gpu) {
     return leave_runtime(gpu, previous, status);
 }
 
-aw_status aw_launcher_launch(const aw_gpu *gpu, const aw_launch *launch, const void *argument,
+aw_status aw_launcher_launch(aw_gpu *gpu, const aw_launch *launch, const void *argument,
                              size_t argument_bytes, aw_stream stream) {
     const aw_launcher_kernel *kernel = gpu->kernels[launch->entry];
     if (kernel->argument_bytes != argument_bytes) {

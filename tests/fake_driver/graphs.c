@@ -97,10 +97,12 @@ aw_cu_result cuStreamEndCapture(aw_cu_stream stream, aw_cu_graph *graph) {
     return fake_owns(stream);
 }
 
-/* NOLINTNEXTLINE(readability-non-const-parameter): the driver's signature */
 aw_cu_result cuGraphInstantiate(aw_cu_executable *executable, aw_cu_graph graph, void **node,
                                 char *log, size_t log_bytes) {
-    (void)node, (void)log, (void)log_bytes;
+    (void)node;
+    if (log_bytes > 0) {
+        log[0] = '\0';
+    }
     FAKE_TRY(fake_create(sizeof **executable, executable));
     for (size_t i = 0; i < graph->count; i++) {
         FAKE_TRY(append(&(*executable)->graph, &graph->nodes[i]));
