@@ -24,7 +24,7 @@ void tune_print_usage(void) {
         "  --transpose LIST     The layers' layouts, among nt (default), nn, tn and tt; or all\n"
         "  --batch N            The layers as strided batches of N\n"
         "  --constant-weights   Time the calls with their weights marked constant\n"
-        "  --vendor             Let cuBLAS and cuBLASLt take part\n"
+        "  --vendor             Let cuBLAS, cuBLASLt and cuinfer take part\n"
         "  --replays N          Take the median of N replays. Default: 15, fewer if slow\n"
         "  --device DEVICE      cpu, gpu or gpu:N. Default: a GPU if there is one\n"
         "  --tuning FILE        Default: ANYWARP_TUNING, or ~/.cache/anywarp/tuning.txt\n\n"

@@ -77,8 +77,8 @@ typedef enum aw_device_kind {
     AW_DEVICE_GPU = 2
 } aw_device_kind;
 
-/* Whether cuBLAS and cuBLASLt may compute the products that they are likely to be faster at. A
- * context is made without them where they are missing. */
+/* Whether cuBLAS, cuBLASLt and cuinfer may compute the products that they are likely to be faster
+ * at. A context is made without them where they are missing. */
 typedef enum aw_vendor_use {
     AW_VENDOR_DEFAULT = 0, /* off, unless ANYWARP_VENDOR is 1 */
     AW_VENDOR_ON = 1,
