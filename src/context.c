@@ -138,6 +138,15 @@ static aw_status try_vendor(aw_context *context) {
     return AW_OK;
 }
 
+static void log_faults(const aw_facts *facts) {
+    if (facts->shared_fault[0]) {
+        aw_log("using %d KiB of shared memory: %s", facts->shared_bytes >> 10, facts->shared_fault);
+    }
+    if (facts->matrix_fault[0]) {
+        aw_log("using FMA in place of the matrix instruction: %s", facts->matrix_fault);
+    }
+}
+
 aw_status aw_context_create(const aw_context_options *options, aw_context **context) {
     AW_REQUIRE(context);
     *context = NULL;
@@ -163,6 +172,7 @@ aw_status aw_context_create(const aw_context_options *options, aw_context **cont
     if (created->log) {
         aw_log("opened %s, with %d %s", created->facts.name, created->facts.processors,
                created->facts.kind == AW_DEVICE_GPU ? "multiprocessors" : "threads");
+        log_faults(&created->facts);
     }
     status = checked.vendor == AW_VENDOR_ON ? try_vendor(created) : AW_OK;
     if (status != AW_OK) {

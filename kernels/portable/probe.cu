@@ -1,8 +1,8 @@
-/* Small kernels around the real work: the read that sets the floor, a wait, random data and zeros.
- * No thread depends on another, so they run at any warp width. */
+/* Small kernels around the real work: the read that sets the floor, a wait, random data, zeros,
+ * and a trial of the card. */
 #include "portable/probe.h"
 
-#include "portable/primitives.cuh"
+#include "portable/common.cuh"
 
 using namespace aw;
 
@@ -73,4 +73,51 @@ extern "C" __global__ void aw_clear_matrix(const aw_clear_args args) {
             static_cast<uint16_t *>(args.data)[element * words + word] = 0;
         }
     }
+}
+
+namespace {
+
+__device__ bool shuffles_work() {
+    // Halves that differ, in a value that no other thread of the block has.
+    const auto value_of = [](unsigned thread) { return uint64_t{~thread} << 32 | thread; };
+    const unsigned own = threadIdx.x;
+    bool right = true;
+#pragma unroll 1
+    for (int step = 1; step < kLanes; step *= 2) {
+        const uint64_t across = shuffle_xor(value_of(own), step);
+        const uint64_t below = shuffle_up(value_of(own), step);
+        right = right && across == value_of(own ^ step) &&
+                (lane_index() < step || below == value_of(own - step));
+    }
+    return right;
+}
+
+/* A word is read by another warp than wrote it. */
+__device__ bool shared_memory_works(unsigned *words, int count) {
+    const auto value_of = [](unsigned index) { return (index + 1) * 0x9e3779b9U; };
+    for (int i = threadIdx.x; i < count; i += AW_BLOCK_THREADS) {
+        words[i] = value_of(i);
+    }
+    __syncthreads();
+    bool right = true;
+    for (int i = AW_BLOCK_THREADS - 1 - threadIdx.x; i < count; i += AW_BLOCK_THREADS) {
+        right = right && words[i] == value_of(i);
+    }
+    return right;
+}
+
+} // namespace
+
+extern "C" __global__ void __launch_bounds__(AW_BLOCK_THREADS)
+    aw_try_skills(const aw_skills_args args) {
+    extern __shared__ unsigned words[];
+    unsigned skills = AW_SKILL_RUNS;
+    skills |= shuffles_work() ? AW_SKILL_SHUFFLES : 0;
+    skills |= shared_memory_works(words, args.shared_words) ? AW_SKILL_SHARED : 0;
+#ifdef AW_MATRIX_MAD
+    FourFloats unused = {};
+    skills |= matrix_mad(bf16{}, FourHalves{}, FourHalves{}, unused) ? AW_SKILL_BF16_BUILTIN : 0;
+    skills |= matrix_mad(f16{}, FourHalves{}, FourHalves{}, unused) ? AW_SKILL_F16_BUILTIN : 0;
+#endif
+    args.skills[threadIdx.x] = skills;
 }

@@ -6,6 +6,7 @@
     X(probe, read_bytes)                                                                           \
     X(probe, spin)                                                                                 \
     X(probe, fill_uniform)                                                                         \
-    X(probe, clear_matrix)
+    X(probe, clear_matrix)                                                                         \
+    X(probe, try_skills)
 
 #endif

@@ -25,6 +25,9 @@ typedef struct aw_facts {
     unsigned matrix_types;  /* bit 1 << dtype: the tile primitive may use the matrix instruction */
     int cublas_version;     /* 130100 for 13.1.0; 0 until it is open */
     uint64_t vendor_skills[AW_VENDOR_LIBRARIES]; /* see vendor/skills.h */
+    /* Why gpu/card_check.h took a type from matrix_types, or lowered shared_bytes; or empty. */
+    char matrix_fault[256];
+    char shared_fault[64];
 } aw_facts;
 
 typedef enum aw_op {

@@ -1,6 +1,7 @@
 #include "gpu/device.h"
 
 #include "base/status.h"
+#include "gpu/card_check.h"
 #include "gpu/graph.h"
 #include "gpu/library.h"
 #include "gpu/modules.h"
@@ -107,7 +108,10 @@ static aw_status set_up(aw_gpu *gpu, int index) {
     AW_TRY(join_context(gpu));
     bool switched = false;
     AW_TRY(aw_gpu_enter(gpu, &switched));
-    const aw_status status = aw_modules_load(gpu);
+    aw_status status = aw_modules_load(gpu);
+    if (status == AW_OK && gpu->facts.corex) {
+        status = aw_check_card(gpu);
+    }
     aw_gpu_leave(gpu, switched);
     return status;
 }

@@ -1,0 +1,11 @@
+/* Tries what the kernels assume of a CoreX card and nobody has confirmed on one. */
+#ifndef AW_GPU_CARD_CHECK_H
+#define AW_GPU_CARD_CHECK_H
+
+#include "gpu/launch.h"
+
+/* Lowers the facts to what works, with the reasons, or fails if no kernel could be trusted. The
+ * kernels are loaded and the context is current. */
+aw_status aw_check_card(aw_gpu *gpu);
+
+#endif
