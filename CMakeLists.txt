@@ -117,6 +117,7 @@ if(ANYWARP_TESTS AND ANYWARP_CLI)
     include(cmake/Tests.cmake)
     if(TARGET driver_test)
         add_subdirectory(tests/fake_driver)
+        add_subdirectory(tests/wave64)
     endif()
     if(NOT ANYWARP_SANITIZE) # a sanitizer cannot follow the simulation's switches of stack
         add_subdirectory(tests/sim)

@@ -74,12 +74,14 @@ endfunction()
 function(anywarp_corex_launcher sdk library)
     message(STATUS "anywarp: the CoreX SDK (${sdk}) builds for ${ANYWARP_COREX_ARCH}")
     separate_arguments(user_flags UNIX_COMMAND "${ANYWARP_COREX_FLAGS}")
-    # The host pass lacks __ILUVATAR__ unless it is given, and the card has no double.
+    # The host pass lacks __ILUVATAR__ unless it is given, and the card has no double. A call
+    # that is not inlined would put its kernel's arguments and sums in memory.
     anywarp_launcher_library(${library}
         COMPILE ${sdk}/bin/clang++ -x cuda -std=c++17 -O3 -fPIC --cuda-path=${sdk}
                 --cuda-gpu-arch=${ANYWARP_COREX_ARCH} --no-cuda-version-check -D__ILUVATAR__
                 -D__ILUVATAR_WORKAROUND__ -D__ILUVATAR_DIAG__ -cl-single-precision-constant
-                -mllvm --bonus-inst-threshold=0 -I${sdk}/include ${user_flags}
+                -mllvm --bonus-inst-threshold=0 -mllvm -inline-threshold=100000
+                -I${sdk}/include ${user_flags}
         LINK ${sdk}/bin/clang++ -shared -fPIC -Wl,-Bsymbolic
         LIBRARIES -L${sdk}/lib64 -lcudart -Wl,-rpath,${sdk}/lib64)
 endfunction()

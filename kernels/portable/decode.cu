@@ -35,14 +35,15 @@ template <typename T> __device__ void decode_dense(const aw_unrouted_args &args)
     const int token = blockIdx.x % args.tokens;
     int feature = blockIdx.x / args.tokens * kBlockWarps + warp_index();
     aw_decode_product product = args.shared;
-    if (feature >= product.features) {
-        feature -= product.features;
-        product = args.router;
+    // By value, or clang would choose between addresses and so keep the arguments in memory.
+    const auto pass_on_to = [&](const aw_decode_product next) {
         if (feature >= product.features) {
             feature -= product.features;
-            product = args.shared_gate;
+            product = next;
         }
-    }
+    };
+    pass_on_to(args.router);
+    pass_on_to(args.shared_gate);
     wait_for_previous_kernel();
     let_next_kernel_start();
     if (feature < product.features) {

@@ -247,22 +247,23 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
         }
     }
 
-    __device__ void store(const Sums (&sums)[kRowTiles][kColumnTiles]) const {
+    // Each turn shifts the next row of tiles to the front, since registers cannot be indexed.
+    __device__ void store(Sums (&sums)[kRowTiles][kColumnTiles]) const {
         Band &band = *reinterpret_cast<Band *>(memory);
 #pragma unroll 1
         for (int first_row = 0; first_row < tile.rows; first_row += 16 * kRowWarps) {
             __syncthreads();
 #pragma unroll
-            for (int i = 0; i < kRowTiles; ++i) {
-                if (i * 16 * kRowWarps == first_row) {
+            for (int n = 0; n < kColumnTiles * kTileSums; ++n) {
+                const int j = n / kTileSums;
+                const int s = n % kTileSums;
+                band[warp_row(0) + Sums::row(s)][warp_column(j) + Sums::column(s)] =
+                    sums[0][j].sums[s];
+            }
 #pragma unroll
-                    for (int n = 0; n < kColumnTiles * kTileSums; ++n) {
-                        const int j = n / kTileSums;
-                        const int s = n % kTileSums;
-                        band[warp_row(0) + Sums::row(s)][warp_column(j) + Sums::column(s)] =
-                            sums[i][j].sums[s];
-                    }
-                }
+            for (int n = kColumnTiles; n < kRowTiles * kColumnTiles; ++n) {
+                sums[n / kColumnTiles - 1][n % kColumnTiles] =
+                    sums[n / kColumnTiles][n % kColumnTiles];
             }
             __syncthreads();
             finish_band(band, first_row);

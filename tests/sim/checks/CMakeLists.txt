@@ -100,3 +100,5 @@ anywarp_sim_short_shared(8192 "a test of 48 KiB of shared memory gave a wrong re
 add_test(NAME sim_corex_build COMMAND ${here}/corex_sdk/build.sh ${PROJECT_SOURCE_DIR} ${sdk}
                                       ${CMAKE_CXX_COMPILER})
 set_tests_properties(sim_corex_build PROPERTIES LABELS simulated_rows TIMEOUT 900)
+
+include(Defects.cmake)
