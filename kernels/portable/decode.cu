@@ -33,17 +33,25 @@ __device__ inline void write_feature(const aw_decode_product &product, int64_t o
 
 template <typename T> __device__ void decode_dense(const aw_unrouted_args &args) {
     const int token = blockIdx.x % args.tokens;
-    int feature = blockIdx.x / args.tokens * kBlockWarps + warp_index();
-    aw_decode_product product = args.shared;
-    // By value, or clang would choose between addresses and so keep the arguments in memory.
-    const auto pass_on_to = [&](const aw_decode_product next) {
-        if (feature >= product.features) {
-            feature -= product.features;
-            product = next;
-        }
+    const int place = blockIdx.x / args.tokens * kBlockWarps + warp_index();
+    const int router = args.shared.features;
+    const int gate = router + args.router.features;
+    // Field by field, since clang copies one of several structs by choosing an address, which puts
+    // the kernel's arguments in memory.
+    const auto pick = [&](auto first, auto second, auto third) {
+        return place < router ? first : place < gate ? second : third;
     };
-    pass_on_to(args.router);
-    pass_on_to(args.shared_gate);
+    const auto pick_view = [&](const aw_view &a, const aw_view &b, const aw_view &c) -> aw_view {
+        return {pick(a.data, b.data, c.data), pick(a.row_stride, b.row_stride, c.row_stride),
+                pick(a.column_stride, b.column_stride, c.column_stride),
+                pick(a.dtype, b.dtype, c.dtype), pick(a.vectors, b.vectors, c.vectors)};
+    };
+    const aw_decode_product product = {
+        pick_view(args.shared.weight, args.router.weight, args.shared_gate.weight),
+        pick_view(args.shared.up, args.router.up, args.shared_gate.up),
+        pick_view(args.shared.output, args.router.output, args.shared_gate.output),
+        pick(args.shared.features, args.router.features, args.shared_gate.features)};
+    const int feature = place - pick(0, router, gate);
     wait_for_previous_kernel();
     let_next_kernel_start();
     if (feature < product.features) {

@@ -111,7 +111,7 @@ static aw_status check_type(check *test, aw_dtype dtype, bool compiled) {
     } else {
         snprintf(fault, sizeof fault, "the kernels were compiled without its builtin");
     }
-    if (!fault[0] && facts->shared_bytes >= 2 * aw_tiled_stage_bytes(AW_LARGE_TOKENS)) {
+    if (!fault[0] && !aw_large_tile_refusal(facts, dtype)) {
         AW_TRY(try_tile(test, dtype, AW_LARGE_TOKENS, fault));
     }
     if (fault[0]) {

@@ -21,9 +21,13 @@ anywarp_sim_defect(no_builtin sim_product_test
                    "${fallback}, the kernels were compiled without its builtin\n.*${passed}"
                    LD_PRELOAD=$<TARGET_FILE:sim_without_builtin>)
 
+anywarp_sim_kernels(sim_idle_fma 64 SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/idle.cu)
+anywarp_sim_defect(plain_kernel sim_product_test "fails its start-up check: on plain FMA in fp16"
+                   LD_PRELOAD=$<TARGET_FILE:sim_idle_fma>)
+
 set_tests_properties(sim_defect_layout sim_defect_no_builtin PROPERTIES FAIL_REGULAR_EXPRESSION
                                                                         "WRONG|FAILED")
-add_dependencies(anywarp_tests sim_without_builtin)
+add_dependencies(anywarp_tests sim_without_builtin sim_idle_fma)
 
 anywarp_sim_program(sim_trusting_test ${PROJECT_SOURCE_DIR}/tests/product_test.c sim_images)
 target_sources(sim_trusting_test PRIVATE trusting.c)

@@ -1,0 +1,6 @@
+// Takes the place of a plain kernel, and writes nothing.
+#include "portable/args.h"
+
+extern "C" __global__ void aw_tiled_fma_f16(aw_product_args) {}
+
+SIM_ENTRY(aw_tiled_fma_f16)
