@@ -92,28 +92,11 @@ __device__ bool shuffles_work() {
     return right;
 }
 
-/* A word is read by another warp than wrote it. */
-__device__ bool shared_memory_works(unsigned *words, int count) {
-    const auto value_of = [](unsigned index) { return (index + 1) * 0x9e3779b9U; };
-    for (int i = threadIdx.x; i < count; i += AW_BLOCK_THREADS) {
-        words[i] = value_of(i);
-    }
-    __syncthreads();
-    bool right = true;
-    for (int i = AW_BLOCK_THREADS - 1 - threadIdx.x; i < count; i += AW_BLOCK_THREADS) {
-        right = right && words[i] == value_of(i);
-    }
-    return right;
-}
-
 } // namespace
 
 extern "C" __global__ void __launch_bounds__(AW_BLOCK_THREADS)
     aw_try_skills(const aw_skills_args args) {
-    extern __shared__ unsigned words[];
-    unsigned skills = AW_SKILL_RUNS;
-    skills |= shuffles_work() ? AW_SKILL_SHUFFLES : 0;
-    skills |= shared_memory_works(words, args.shared_words) ? AW_SKILL_SHARED : 0;
+    unsigned skills = shuffles_work() ? AW_SKILL_SHUFFLES : 0;
 #ifdef AW_MATRIX_MAD
     FourFloats unused = {};
     skills |= matrix_mad(bf16{}, FourHalves{}, FourHalves{}, unused) ? AW_SKILL_BF16_BUILTIN : 0;

@@ -41,16 +41,13 @@ typedef struct aw_clear_args {
 } aw_clear_args;
 
 enum {
-    AW_SKILL_RUNS = 1,
-    AW_SKILL_SHUFFLES = 2,
-    AW_SKILL_SHARED = 4,
-    AW_SKILL_BF16_BUILTIN = 8, /* CoreX's compiler has its matrix instruction for this type */
-    AW_SKILL_F16_BUILTIN = 16
+    AW_SKILL_SHUFFLES = 1,
+    AW_SKILL_BF16_BUILTIN = 2, /* CoreX's compiler has its matrix instruction for this type */
+    AW_SKILL_F16_BUILTIN = 4
 };
 
 typedef struct aw_skills_args {
     uint32_t *skills; /* for each of one block's AW_BLOCK_THREADS */
-    int32_t shared_words;
 } aw_skills_args;
 
 #endif

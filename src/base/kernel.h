@@ -27,7 +27,7 @@ typedef struct aw_facts {
     uint64_t vendor_skills[AW_VENDOR_LIBRARIES]; /* see vendor/skills.h */
     /* Why gpu/card_check.h took a type from matrix_types, or lowered shared_bytes; or empty. */
     char matrix_fault[256];
-    char shared_fault[64];
+    char shared_fault[256];
 } aw_facts;
 
 typedef enum aw_op {

@@ -1,4 +1,5 @@
-/* Tries what the kernels assume of a CoreX card and nobody has confirmed on one. */
+/* The first launches through a launcher library. They try what the kernels assume of a BI-V100,
+ * and nobody has confirmed on one. */
 #ifndef AW_GPU_CARD_CHECK_H
 #define AW_GPU_CARD_CHECK_H
 

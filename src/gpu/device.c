@@ -109,7 +109,7 @@ static aw_status set_up(aw_gpu *gpu, int index) {
     bool switched = false;
     AW_TRY(aw_gpu_enter(gpu, &switched));
     aw_status status = aw_modules_load(gpu);
-    if (status == AW_OK && gpu->facts.corex) {
+    if (status == AW_OK && gpu->launcher) {
         status = aw_check_card(gpu);
     }
     aw_gpu_leave(gpu, switched);

@@ -102,7 +102,7 @@ static aw_status check_type(check *test, aw_dtype dtype, bool compiled) {
     char fault[FAULT_BYTES] = "";
     AW_TRY(try_tile(test, dtype, AW_SMALL_TOKENS, fault));
     if (fault[0]) {
-        return AW_FAIL(AW_NO_DEVICE, "%s fails its start-up check: on plain FMA in %s, %s",
+        return AW_FAIL(AW_DEVICE_ERROR, "%s fails its start-up check: on plain FMA in %s, %s",
                        facts->name, aw_dtype_name(dtype), fault);
     }
     facts->matrix_types |= 1U << dtype;

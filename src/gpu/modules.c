@@ -4,7 +4,6 @@
 #include "gpu/device.h"
 #include "gpu/launcher.h"
 #include "gpu/launcher_file.h"
-#include "gpu/shared_check.h"
 
 /* The build defines these for each kernels/<family>/<module>.cu. One left out has no bytes. */
 #define DECLARE_IMAGE(module, name)                                                                \
@@ -143,8 +142,7 @@ static aw_status load_hopper(aw_gpu *gpu) {
 
 static aw_status load_portable(aw_gpu *gpu) {
     if (gpu->facts.corex || aw_launcher_named()) {
-        AW_TRY(aw_launcher_load(gpu));
-        return aw_check_shared_memory(gpu);
+        return aw_launcher_load(gpu);
     }
     AW_TRY(family_present(false));
     return load_family(gpu, false);

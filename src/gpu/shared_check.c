@@ -5,6 +5,7 @@
 #include "gpu/device.h"
 #include "portable/probe.h"
 
+#include <stdio.h>
 #include <string.h>
 
 enum { SAFE_BYTES = 48 << 10 };
@@ -30,30 +31,13 @@ static aw_status try_bytes(aw_gpu *gpu, void *memory, aw_stream stream, int byte
     return AW_OK;
 }
 
-static aw_status try_both(aw_gpu *gpu, void *memory, aw_stream stream) {
+aw_status aw_check_shared_memory(aw_gpu *gpu, void *memory, aw_stream stream) {
     AW_TRY(try_bytes(gpu, memory, stream, SAFE_BYTES));
     const aw_status status = try_bytes(gpu, memory, stream, gpu->facts.shared_bytes);
     if (status != AW_DEVICE_ERROR) {
         return status;
     }
-    if (gpu->log) {
-        aw_log("using %d KiB of shared memory: %s", SAFE_BYTES >> 10, aw_last_error());
-    }
+    snprintf(gpu->facts.shared_fault, sizeof gpu->facts.shared_fault, "%s", aw_last_error());
     gpu->facts.shared_bytes = SAFE_BYTES;
     return try_bytes(gpu, memory, stream, SAFE_BYTES); /* a fault may have spoilt the context */
-}
-
-/* On a stream of its own, since the runtime has not been seen to take the driver's streams. */
-aw_status aw_check_shared_memory(aw_gpu *gpu) {
-    aw_stream stream = NULL;
-    void *memory = NULL;
-    AW_TRY(aw_gpu_backend.create_stream(gpu, &stream));
-    aw_status status =
-        aw_gpu_backend.allocate(gpu, AW_SHARED_CHECK_THREADS * sizeof(int32_t), &memory);
-    if (status == AW_OK) {
-        status = try_both(gpu, memory, stream);
-        gpu->driver.release((uintptr_t)memory);
-    }
-    gpu->driver.destroy_stream(stream);
-    return status;
 }

@@ -1,4 +1,4 @@
-/* The first launches through a launcher library. A BI-V100's 128 KiB of shared memory have been
+/* A BI-V100's 128 KiB of shared memory have been
  * reserved but never used by anyone we know of, and the accounts of them differ. */
 #ifndef AW_GPU_SHARED_CHECK_H
 #define AW_GPU_SHARED_CHECK_H
@@ -6,7 +6,7 @@
 #include "gpu/launch.h"
 
 /* Fails if a kernel cannot use 48 KiB, and lowers facts.shared_bytes to that if it cannot use all.
- * The GPU's context is current. */
-aw_status aw_check_shared_memory(aw_gpu *gpu);
+ * `memory` is on the device, with an int32_t for each of AW_SHARED_CHECK_THREADS. */
+aw_status aw_check_shared_memory(aw_gpu *gpu, void *memory, aw_stream stream);
 
 #endif

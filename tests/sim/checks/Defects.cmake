@@ -1,6 +1,7 @@
 # A BI-V100, or its compiler, that is not as recorded.
 
 anywarp_sim_program(sim_defects_test defects_test.c sim_images sim_driver)
+target_compile_options(sim_defects_test PRIVATE -fPIC) # as for sim_cards_test
 anywarp_sim_test(sim_defects sim_defects_test 64)
 
 # The products' conformance test on one row must print `words`. Further arguments are variables.

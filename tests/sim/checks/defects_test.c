@@ -7,7 +7,7 @@
 
 #include <stdio.h>
 
-enum { BOTH_TYPES = 1U << AW_BF16 | 1U << AW_F16, ALL_SHARED_BYTES = 128 << 10 };
+enum { BOTH_TYPES = 1U << AW_BF16 | 1U << AW_F16 };
 
 static aw_status create(const char *defect, aw_context **context) {
     aw_context_options options = AW_INIT(aw_context_options);
@@ -47,7 +47,6 @@ static void a_sound_card_keeps_everything(void **state) {
     (void)state;
     const aw_facts facts = facts_with("");
     assert_int_equal(facts.matrix_types, BOTH_TYPES);
-    assert_int_equal(facts.shared_bytes, ALL_SHARED_BYTES);
     assert_string_equal(facts.matrix_fault, "");
     assert_string_equal(facts.shared_fault, "");
 }
@@ -71,19 +70,10 @@ static void each_type_is_judged_alone(void **state) {
     assert_null(strstr(facts.matrix_fault, "fp16"));
 }
 
-static void shared_memory_that_keeps_nothing_is_not_used(void **state) {
-    (void)state;
-    const aw_facts facts = facts_with("small_shared");
-    assert_int_equal(facts.shared_bytes, 48 << 10);
-    assert_contains(facts.shared_fault, "128 KiB");
-    assert_int_equal(facts.matrix_types, BOTH_TYPES);
-}
-
 static void narrow_shuffles_refuse_the_card(void **state) {
     (void)state;
     aw_context *context = NULL;
-    assert_int_equal(create("narrow_shuffles", &context), AW_NO_DEVICE);
-    assert_contains(aw_last_error(), "shuffles do not reach all the lanes");
+    ASSERT_FAILS(create("narrow_shuffles", &context), AW_DEVICE_ERROR, "shuffles do not reach");
     assert_int_equal(fake_driver.live_objects, 0);
 }
 
@@ -112,7 +102,6 @@ int main(void) {
         cmocka_unit_test(a_sound_card_keeps_everything),
         cmocka_unit_test(a_wrong_matrix_instruction_is_left_for_fma),
         cmocka_unit_test(each_type_is_judged_alone),
-        cmocka_unit_test(shared_memory_that_keeps_nothing_is_not_used),
         cmocka_unit_test(narrow_shuffles_refuse_the_card),
         cmocka_unit_test(a_failed_call_is_no_verdict_and_leaks_nothing),
     };

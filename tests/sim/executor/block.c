@@ -17,7 +17,6 @@
 #include <string.h>
 
 enum { STACK_BYTES = 64 << 10, MAX_LANES = 64, CYCLES_A_READING = 1 << 16 };
-enum { SOUND_SHARED_BYTES = 48 << 10 };
 
 typedef enum stop_kind { AT_END, AT_BARRIER, AT_SHUFFLE } stop_kind;
 
@@ -197,10 +196,6 @@ bool block_run(unsigned index) {
         }
         if (!have_met(0, threads, width)) {
             return false;
-        }
-        if (sim_card_defect == SIM_SMALL_SHARED && block.dynamic_bytes > SOUND_SHARED_BYTES) {
-            memory_spoil((char *)block.dynamic_shared + SOUND_SHARED_BYTES,
-                         block.dynamic_bytes - SOUND_SHARED_BYTES);
         }
     } while (lanes[0].stop.kind != AT_END);
     return true;

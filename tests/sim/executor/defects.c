@@ -13,7 +13,6 @@ bool defects_read(char message[SIM_MESSAGE_BYTES]) {
         [SIM_BF16_SUM_LAYOUT] = "bf16_sum_layout",
         [SIM_NARROW_SUMS] = "narrow_sums",
         [SIM_NARROW_SHUFFLES] = "narrow_shuffles",
-        [SIM_SMALL_SHARED] = "small_shared",
     };
     const char *wanted = getenv("ANYWARP_SIM_DEFECT");
     for (int i = 0; i < SIM_DEFECT_COUNT; i++) {

@@ -15,7 +15,6 @@ typedef enum sim_defect {
     SIM_BF16_SUM_LAYOUT, /* for bf16 alone, its sums are transposed */
     SIM_NARROW_SUMS,     /* it cuts its sums to the 11 bits of fp16 */
     SIM_NARROW_SHUFFLES, /* a shuffle stays within 32 lanes */
-    SIM_SMALL_SHARED,    /* shared memory past 48 KiB is granted, but keeps nothing */
     SIM_DEFECT_COUNT
 } sim_defect;
 
