@@ -7,6 +7,16 @@
 
 #include <math.h>
 
+#if !defined(__clang__) && __GNUC__ < 11
+template <typename To, typename From> inline To sim_bit_cast(const From &from) {
+    static_assert(sizeof(To) == sizeof from, "the sizes differ");
+    To to;
+    memcpy(static_cast<void *>(&to), &from, sizeof to);
+    return to;
+}
+#define __builtin_bit_cast(To, ...) sim_bit_cast<To>(__VA_ARGS__)
+#endif
+
 #define __CUDACC__ 1
 #define __host__
 #define __device__
