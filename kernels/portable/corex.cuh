@@ -24,17 +24,22 @@ using f32 = float;
 template <typename A, typename B> __device__ inline auto min(A a, B b) { return b < a ? b : a; }
 template <typename A, typename B> __device__ inline auto max(A a, B b) { return a < b ? b : a; }
 
+template <typename To, typename From> __device__ inline To bit_cast(From from) {
+    static_assert(sizeof(To) == sizeof from, "the sizes must agree");
+    To to;
+    __builtin_memcpy(&to, &from, sizeof to);
+    return to;
+}
+
 __device__ inline float to_float(f32 value) { return value; }
 __device__ inline float to_float(f16 value) { return __half2float(value); }
-__device__ inline float to_float(bf16 value) {
-    return __builtin_bit_cast(float, uint32_t{value.bits} << 16);
-}
+__device__ inline float to_float(bf16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
 
 template <typename T> __device__ inline T from_float(float value);
 template <> __device__ inline f32 from_float<f32>(float value) { return value; }
 template <> __device__ inline f16 from_float<f16>(float value) { return __float2half_rn(value); }
 template <> __device__ inline bf16 from_float<bf16>(float value) {
-    const uint32_t bits = __builtin_bit_cast(uint32_t, value);
+    const uint32_t bits = bit_cast<uint32_t>(value);
     const uint32_t to_nearest_even = bits + 0x7FFFU + (bits >> 16 & 1U);
     const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
     return {static_cast<uint16_t>(is_nan ? 0x7FFFU : to_nearest_even >> 16)};
@@ -47,12 +52,12 @@ template <typename T, typename Move> __device__ inline T word_by_word(T value, M
     struct Words {
         int of[sizeof(T) / sizeof(int)];
     };
-    Words words = __builtin_bit_cast(Words, value);
+    Words words = bit_cast<Words>(value);
 #pragma unroll
     for (int &word : words.of) {
         word = move(word);
     }
-    return __builtin_bit_cast(T, words);
+    return bit_cast<T>(words);
 }
 
 // This mask of 32 bits names all 64 lanes.
