@@ -86,7 +86,7 @@ static void a_kernels_fault_comes_back_as_a_status(void **state) {
     void *memory = NULL;
     ASSERT_OK(aw_malloc(device.context, 4096, &memory));
     ASSERT_OK(aw_probe_read(device.context, memory, 4096, device.stream));
-    assert_int_equal(aw_probe_read(device.context, memory, 4112, device.stream), AW_DEVICE_ERROR);
+    assert_int_equal(aw_probe_read(device.context, memory, 4097, device.stream), AW_DEVICE_ERROR);
     assert_contains(aw_last_error(), "aw_read_bytes");
     assert_contains(aw_last_error(), "at byte 4096 of an allocation of 4096 bytes");
     ASSERT_OK(aw_free(device.context, memory));
