@@ -74,6 +74,14 @@ __device__ inline void store_elements(const aw_view &y, int row, int column, int
     }
 }
 
+// Whether `finish` would do no more than store whole vectors of T.
+template <typename T>
+__device__ inline bool only_rounds(const aw_ending &ending, const aw_view &y) {
+    return ending.alpha == 1.0F && ending.beta == 0.0F && ending.bias.data == nullptr &&
+           ending.activation == AW_IDENTITY && y.vectors &&
+           (sizeof(T) == sizeof(f32) || y.dtype != AW_F32);
+}
+
 // Ends the sums of kCount elements of a row, 1 or 4, from a column that is a multiple of that.
 // Nothing from `columns` on is touched.
 template <typename T, int kCount>

@@ -29,6 +29,7 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
     // Only the small tile is meant for few rows, and the tests would stall the large one.
     static constexpr bool kSkipsRows = kTokens == AW_SMALL_TOKENS;
     static constexpr int kUnrolledTurns = Sums::kUnit ? kDepth / 16 : 1;
+    static constexpr int kRowsAtOnce = kTokens / kLanes;
     static_assert(kRowWarps * kColumnWarps == AW_TILED_WARPS, "warps must fill the tile");
     static_assert(kTokens % kPassRows == 0, "a pass must stay inside one operand");
 
@@ -224,26 +225,55 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
         }
     }
 
+    using Quad = Elements<float, 4>;
+
+    __device__ Quad quad_at(const Band &band, int row, int column) const {
+        Quad quad = *reinterpret_cast<const Quad *>(&band[row][column]);
+        if (gated) {
+            const Quad up = *reinterpret_cast<const Quad *>(&band[row][kTokens + column]);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                quad.values[i] = swiglu(quad.values[i], up.values[i]);
+            }
+        }
+        return quad;
+    }
+
+    __device__ int output_row(int row) const {
+        const bool scatter = args.plan.route_of_row != nullptr && args.token_routes == 0;
+        return scatter ? args.plan.route_of_row[tile.first_row + row] : tile.first_row + row;
+    }
+
     __device__ void finish_band(const Band &band, int first_row) const {
         const aw_view output = matrix_at(args.output, tile.expert);
         const int quads = (gated ? kTokens : kWeightRows) / 4;
         const int column = threadIdx.x % quads * 4;
-        const bool scatter = args.plan.route_of_row != nullptr && args.token_routes == 0;
+        const int feature = first_feature + column;
+        const int rows = min(16 * kRowWarps, tile.rows - first_row);
+        const int step = kTiledThreads / quads;
+        int row = threadIdx.x / quads;
+        // A short sum spends much of its time here, so the usual case takes several rows at once.
+        if (only_rounds<T>(args.ending, output) && feature + 4 <= args.features) {
 #pragma unroll 1
-        for (int row = threadIdx.x / quads; row < min(16 * kRowWarps, tile.rows - first_row);
-             row += kTiledThreads / quads) {
-            using Quad = Elements<float, 4>;
-            Quad quad = *reinterpret_cast<const Quad *>(&band[row][column]);
-            if (gated) {
-                const Quad up = *reinterpret_cast<const Quad *>(&band[row][kTokens + column]);
+            for (; row + (kRowsAtOnce - 1) * step < rows; row += kRowsAtOnce * step) {
+                int targets[kRowsAtOnce];
+                Quad loaded[kRowsAtOnce];
 #pragma unroll
-                for (int i = 0; i < 4; ++i) {
-                    quad.values[i] = swiglu(quad.values[i], up.values[i]);
+                for (int i = 0; i < kRowsAtOnce; ++i) {
+                    targets[i] = output_row(first_row + row + i * step);
+                    loaded[i] = quad_at(band, row + i * step, column);
+                }
+#pragma unroll
+                for (int i = 0; i < kRowsAtOnce; ++i) {
+                    store_elements<T>(output, targets[i], feature, 4, loaded[i].values);
                 }
             }
-            const int own = tile.first_row + first_row + row;
-            finish<T>(args.ending, output, scatter ? args.plan.route_of_row[own] : own,
-                      first_feature + column, args.features, quad.values);
+        }
+#pragma unroll 1
+        for (; row < rows; row += step) {
+            Quad quad = quad_at(band, row, column);
+            finish<T>(args.ending, output, output_row(first_row + row), feature, args.features,
+                      quad.values);
         }
     }
 
