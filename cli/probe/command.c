@@ -1,0 +1,142 @@
+/* `anywarp probe`: its command line, and the report as a whole. */
+#include "commands.h"
+#include "message.h"
+#include "options.h"
+#include "plan.h"
+#include "text_report.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+enum { SCHEMA_VERSION = 1, DEFAULT_SECONDS = 20 };
+
+typedef struct command_line {
+    probe_options probe;
+    bool json;
+    bool help;
+} command_line;
+
+static void print_help(void) {
+    printf("Usage: anywarp probe [OPTIONS]\n\n"
+           "Tries this machine's GPU, libraries and tools, and says which kernels will run.\n\n"
+           "  --sdk DIR        The CoreX SDK or CUDA toolkit (default: ANYWARP_SDK, or the usual\n"
+           "                   places)\n"
+           "  --device gpu:N   The GPU that runs the kernels (default: gpu:0)\n"
+           "  --exports TEXT   List the libraries' exports that match TEXT\n"
+           "  --python FILE    The Python interpreter to ask\n"
+           "  --no-compile     Leave out the compiler's tests\n"
+           "  --no-python      Leave out Python\n"
+           "  --timeout N      Seconds before a step counts as hung (default: %d)\n"
+           "  --json           Print the report as JSON\n\n"
+           "The exit status is 0 whatever the report says.\n",
+           DEFAULT_SECONDS);
+}
+
+static bool parse_gpu(const char *text, int32_t *index) {
+    aw_context_options device = {0};
+    if (!parse_device(text, &device)) {
+        return false;
+    }
+    *index = device.device_index;
+    return device.device == AW_DEVICE_GPU || FAIL("--device takes gpu or gpu:N here");
+}
+
+static bool parse_option(int code, command_line *line) {
+    probe_options *probe = &line->probe;
+    int64_t seconds = 0;
+    switch (code) {
+    case 's':
+        return parse_path("--sdk", optarg, &probe->sdk);
+    case 'd':
+        return parse_gpu(optarg, &probe->device_index);
+    case 'e':
+        probe->exports = optarg;
+        return true;
+    case 'p':
+        return parse_path("--python", optarg, &probe->python);
+    case 't':
+        if (!parse_integer("--timeout", optarg, 1, 86400, &seconds)) {
+            return false;
+        }
+        probe->seconds = (double)seconds;
+        return true;
+    default:
+        probe->no_compile |= code == 'C';
+        probe->no_python |= code == 'P';
+        line->json |= code == 'j';
+        line->help |= code == 'h';
+        return true;
+    }
+}
+
+static bool parse_command_line(int argc, char **argv, command_line *line) {
+    static const struct option known[] = {
+        {"sdk", required_argument, NULL, 's'},     {"device", required_argument, NULL, 'd'},
+        {"exports", required_argument, NULL, 'e'}, {"python", required_argument, NULL, 'p'},
+        {"timeout", required_argument, NULL, 't'}, {"no-compile", no_argument, NULL, 'C'},
+        {"no-python", no_argument, NULL, 'P'},     {"json", no_argument, NULL, 'j'},
+        {"help", no_argument, NULL, 'h'},          {0},
+    };
+    for (int code; (code = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
+        if (code == '?' || code == ':') {
+            explain_bad_option(code, argv);
+            return false;
+        }
+        if (!parse_option(code, line)) {
+            return false;
+        }
+    }
+    return optind == argc ||
+           FAIL("unexpected argument '%s'; see 'anywarp probe --help'", argv[optind]);
+}
+
+/* The library takes the SDK from the environment. */
+static bool settle_sdk(probe_options *options) {
+    static char folder[PATH_MAX];
+    if (!options->sdk) {
+        const char *set = getenv("ANYWARP_SDK");
+        options->sdk = set && set[0] ? set : NULL;
+        return true;
+    }
+    struct stat about;
+    if (!realpath(options->sdk, folder) || stat(folder, &about) != 0) {
+        return FAIL("--sdk %s: %s", options->sdk, strerror(errno));
+    }
+    if (!S_ISDIR(about.st_mode)) {
+        return FAIL("--sdk %s: not a folder", options->sdk);
+    }
+    options->sdk = folder;
+    return setenv("ANYWARP_SDK", folder, 1) == 0 || FAIL("out of memory");
+}
+
+int probe_command(int argc, char **argv) {
+    command_line line = {.probe.seconds = DEFAULT_SECONDS};
+    if (!parse_command_line(argc, argv, &line)) {
+        return EXIT_USAGE;
+    }
+    if (line.help) {
+        print_help();
+        return EXIT_SUCCESS;
+    }
+    if (!settle_sdk(&line.probe)) {
+        return EXIT_USAGE;
+    }
+    json_t *sections = probe_run_sections(&line.probe);
+    json_t *report =
+        json_pack("{ss si ss so so}", "schema", "anywarp-probe", "schema_version", SCHEMA_VERSION,
+                  "anywarp", aw_version(), "sdk", json_text(line.probe.sdk), "sections", sections);
+    if (line.json) {
+        /* In ASCII, so that no control character reaches a terminal. */
+        (void)json_dumpf(report, stdout,
+                         JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9));
+        putchar('\n');
+    } else {
+        print_sections(sections);
+    }
+    json_decref(report);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,10 @@
+/* Running all the probe's tasks. */
+#ifndef CLI_PROBE_PLAN_H
+#define CLI_PROBE_PLAN_H
+
+#include "sections.h"
+
+/* The report's "sections": an array of SECTION_COUNT objects, as docs/probe.md describes them. */
+json_t *probe_run_sections(const probe_options *options);
+
+#endif
