@@ -71,17 +71,45 @@ function(anywarp_launcher_library library)
     add_dependencies(anywarp_launcher anywarp_kernels_id)
 endfunction()
 
+# Sets `result` to the best flags that the compiler, given in the other arguments, takes. If it takes
+# none, the build itself will show why.
+function(anywarp_corex_untried_flags result)
+    set(${result} "" PARENT_SCOPE)
+    set(first_complaint "")
+    foreach(matrix "" -DAW_NO_BF16_MAD -DAW_NO_MATRIX_MAD)
+        # A call that is not inlined would put its kernel's arguments and sums in memory.
+        foreach(inlining "-mllvm;-inline-threshold=100000" "")
+            set(flags ${inlining} ${matrix})
+            execute_process(COMMAND ${ARGN} ${flags} -I${PROJECT_SOURCE_DIR}/kernels
+                                    -c ${PROJECT_SOURCE_DIR}/kernels/launcher/trial.cu
+                                    -o ${PROJECT_BINARY_DIR}/trial.o
+                            RESULT_VARIABLE status OUTPUT_QUIET ERROR_VARIABLE complaint)
+            if(status EQUAL 0)
+                if(first_complaint)
+                    list(JOIN flags " " words)
+                    message(NOTICE "anywarp: the kernels may be slower, with the optional flags "
+                                   "'${words}', because CoreX's clang++ ${first_complaint}")
+                endif()
+                set(${result} "${flags}" PARENT_SCOPE)
+                return()
+            elseif(NOT first_complaint)
+                set(first_complaint "failed (${status}):\n${complaint}")
+            endif()
+        endforeach()
+    endforeach()
+endfunction()
+
 function(anywarp_corex_launcher sdk library)
     message(STATUS "anywarp: the CoreX SDK (${sdk}) builds for ${ANYWARP_COREX_ARCH}")
     separate_arguments(user_flags UNIX_COMMAND "${ANYWARP_COREX_FLAGS}")
-    # The host pass lacks __ILUVATAR__ unless it is given, and the card has no double. A call
-    # that is not inlined would put its kernel's arguments and sums in memory.
-    anywarp_launcher_library(${library}
-        COMPILE ${sdk}/bin/clang++ -x cuda -std=c++17 -O3 -fPIC --cuda-path=${sdk}
+    # The host pass lacks __ILUVATAR__ unless it is given, and the card has no double.
+    set(compile ${sdk}/bin/clang++ -x cuda -std=c++17 -O3 -fPIC --cuda-path=${sdk}
                 --cuda-gpu-arch=${ANYWARP_COREX_ARCH} --no-cuda-version-check -D__ILUVATAR__
                 -D__ILUVATAR_WORKAROUND__ -D__ILUVATAR_DIAG__ -cl-single-precision-constant
-                -mllvm --bonus-inst-threshold=0 -mllvm -inline-threshold=100000
-                -I${sdk}/include ${user_flags}
+                -mllvm --bonus-inst-threshold=0 -I${sdk}/include)
+    anywarp_corex_untried_flags(untried_flags ${compile} ${user_flags})
+    anywarp_launcher_library(${library}
+        COMPILE ${compile} ${untried_flags} ${user_flags}
         LINK ${sdk}/bin/clang++ -shared -fPIC -Wl,-Bsymbolic
         LIBRARIES -L${sdk}/lib64 -lcudart -Wl,-rpath,${sdk}/lib64)
 endfunction()

@@ -121,7 +121,9 @@ __device__ inline bool matrix_mad(T, const Factor &, const Factor &, FourFloats 
         return true;                                                                               \
     }
 #ifndef AW_NO_MATRIX_MAD // for a compiler that knows the builtins but fails on them
+#ifndef AW_NO_BF16_MAD
 AW_DEFINE_MATRIX_MAD(bf16, __ivcorex_matrix_mad_f32x4_bf16x4)
+#endif
 AW_DEFINE_MATRIX_MAD(f16, __ivcorex_matrix_mad_f32x4_f16x4)
 #endif
 #undef AW_DEFINE_MATRIX_MAD

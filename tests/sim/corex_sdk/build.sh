@@ -19,11 +19,23 @@ printf '#!/bin/sh\necho "Cuda compilation tools, release 10.2, V10.2.89"\n' >sdk
 chmod +x sdk/bin/nvcc
 cp "$SIM_SOURCE/tests/sim/cudart/cuda_runtime.h" sdk/include
 ln -s "$SIM_SDK"/libcuda* sdk/lib64
+unset LD_LIBRARY_PATH # where a real SDK may be
 export ANYWARP_SDK="$work/sdk" ANYWARP_SIM_LANES=64 ANYWARP_TUNING=none PATH="$work/sdk/bin:$PATH"
 
-# shellcheck disable=SC2086 # a list of options
-cmake -S "$SIM_SOURCE" -B build -DANYWARP_TESTS=OFF -DANYWARP_WERROR=ON -DANYWARP_REQUIRE_GPU=ON \
-    ${CMAKE_FLAGS:-}
+# configure FLAW FLAGS: with a compiler that has this flaw, the kernels get these optional flags.
+configure() {
+    export SIM_CLANG_FLAW="$1"
+    # shellcheck disable=SC2086 # a list of options
+    cmake -S "$SIM_SOURCE" -B build -DANYWARP_TESTS=OFF -DANYWARP_WERROR=ON \
+        -DANYWARP_REQUIRE_GPU=ON ${CMAKE_FLAGS:-} 2>log || fail "cmake failed: $(cat log)"
+    grep -rqF -e "sdk/include $2-I" build --include=build.make --include=build.ninja ||
+        fail "with the flaw '$1', the flags are not '$2': $(cat log)"
+    [ -z "$1" ] || grep -q "may be slower" log || fail "the flaw '$1' is not reported"
+}
+configure "" "-mllvm -inline-threshold=100000 "
+configure bf16 "-mllvm -inline-threshold=100000 -DAW_NO_BF16_MAD "
+configure matrix "-mllvm -inline-threshold=100000 -DAW_NO_MATRIX_MAD "
+configure inlining ""
 cmake --build build --parallel "$(getconf _NPROCESSORS_ONLN)" >/dev/null
 cmake --install build --prefix first >/dev/null
 mv first prefix
