@@ -20,6 +20,8 @@ get_directory_property(options COMPILE_OPTIONS)
 list(TRANSFORM options REPLACE "^-W.*(prototypes|implicit).*" "$<$<COMPILE_LANGUAGE:C>:\\0>")
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "${options}")
 include_directories(${PROJECT_SOURCE_DIR}/tests)
+# RPATH, unlike RUNPATH, comes before LD_LIBRARY_PATH, where a real SDK has libraries of these names.
+add_link_options(LINKER:--disable-new-dtags)
 
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 set(sdk ${PROJECT_BINARY_DIR}/sim)

@@ -83,6 +83,14 @@ target_compile_definitions(sim_cards_test PRIVATE SIM_DRIVER="$<TARGET_FILE:sim_
 anywarp_sim_test(sim_card_bi_v100 sim_cards_test 64 ANYWARP_SIM_DEVICES=2)
 anywarp_sim_test(sim_card_v100 sim_cards_test 32 ANYWARP_SIM_DEVICES=2 ANYWARP_SIM_ARCH=70)
 
+# A card's owner has the real SDK on the library path. Here its libraries are files that cannot load.
+set(decoys ${CMAKE_CURRENT_BINARY_DIR}/decoys)
+foreach(name libcuda.so.1 libcudart.so.10.2)
+    file(WRITE ${decoys}/${name} "not the simulation's\n")
+endforeach()
+anywarp_sim_test(sim_beside_a_real_sdk sim_cards_test 64 ANYWARP_SIM_DEVICES=2
+                 LD_LIBRARY_PATH=${decoys})
+
 # Plays a card whose shared memory wraps around after this many words.
 function(anywarp_sim_short_shared words expected)
     set(name sim_short_shared_${words})
