@@ -3,6 +3,7 @@
 #   make                  build/anywarp and build/libanywarp.so; with the CoreX SDK, its launcher too
 #   make run [ARGS=...]   one MoE block, checked and timed
 #   make test             every test that this machine can run
+#   make ctest            those of them that need no Python
 #   make sim              build/sim, a simulated SDK that runs the GPU kernels on the CPU
 #   make lint             formatting, static analysis and types
 #   make install [PREFIX=...]
@@ -21,7 +22,7 @@ CONFIGURE = cmake -S . -B $(BUILD) -DANYWARP_NVCC_FALLBACK="$(abspath $(VENV))/c
             $(CMAKE_FLAGS) >/dev/null
 COMPILE = MAKEFLAGS=--no-print-directory cmake --build $(BUILD) --parallel $(JOBS) >&2
 
-.PHONY: all run test sim lint install clean
+.PHONY: all run ctest test sim lint install clean
 .NOTPARALLEL:
 
 all:
@@ -32,11 +33,14 @@ all:
 run: all
 	@$(BUILD)/anywarp run $(ARGS)
 
-test:
-	@scripts/setup build test
+ctest:
+	@scripts/setup build ctest
 	@$(CONFIGURE)
 	@$(COMPILE) --target anywarp_tests
 	cd $(BUILD) && ctest --output-on-failure --parallel $(JOBS)
+
+test: ctest
+	@scripts/setup build test
 	ANYWARP_BIN="$(abspath $(BUILD))/anywarp" "$(VENV)/bin/python" -m pytest -q tests/python
 
 sim:

@@ -107,6 +107,15 @@ def test_the_corex_sdk_needs_its_own_compiler_and_no_nvcc(machine: Machine) -> N
     assert not (machine.folder / "venv").exists()
 
 
+def test_the_c_tests_need_no_python(machine: Machine) -> None:
+    machine.provide("cc", "! grep -q cmocka")
+    result = machine.set_up("build", "ctest")
+    assert result.returncode == 0, result.stderr
+    assert f"{INSTALL} libcmocka-dev pkg-config" in machine.apt_calls()[-1]
+    assert "python" not in machine.apt_calls()[-1]
+    assert not (machine.folder / "venv").exists()
+
+
 def test_an_unknown_goal_is_wrong_usage(machine: Machine) -> None:
     result = machine.set_up("everything")
     assert result.returncode == 2
