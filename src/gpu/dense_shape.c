@@ -2,11 +2,13 @@
  * tile on 78 products, so one of them alone means little. The choice is 1% slower than the best. */
 #include "gpu/dense_shape.h"
 
+#include "base/product.h"
 #include "base/sizes.h"
 #include "gpu/cost.h"
 #include "hopper/args.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { MOST_SPLITS = 8 };
 
@@ -99,8 +101,8 @@ static void consider_split(search *s, int consumers, int height) {
     consider(s, (aw_dense_shape){.consumers = consumers, .height = height, .splits = splits});
 }
 
-aw_dense_shape aw_choose_dense_shape(const aw_facts *facts, const aw_product *product,
-                                     aw_dense_mode mode, bool input_across, bool mapped_output) {
+static aw_dense_shape search_shapes(const aw_facts *facts, const aw_product *product,
+                                    aw_dense_mode mode, bool input_across, bool mapped_output) {
     search s = {.facts = facts,
                 .product = product,
                 .mapped_output = mapped_output,
@@ -125,4 +127,32 @@ aw_dense_shape aw_choose_dense_shape(const aw_facts *facts, const aw_product *pr
         }
     }
     return s.best;
+}
+
+/* A search takes up to 3 us and a call needs five, so each thread remembers its latest. */
+aw_dense_shape aw_choose_dense_shape(const aw_facts *facts, const aw_product *product,
+                                     aw_dense_mode mode, bool input_across, bool mapped_output) {
+    enum { SLOT_BITS = 8, KEY_WORDS = 7 };
+    static _Thread_local struct {
+        int64_t key[KEY_WORDS];
+        aw_dense_shape shape;
+    } known[1 << SLOT_BITS];
+    /* All that the search reads. m is never 0, so an empty slot matches nothing. */
+    const int64_t key[KEY_WORDS] = {product->batch,
+                                    product->m,
+                                    product->n,
+                                    product->k,
+                                    (int64_t)fmin(aw_product_bytes(product), 0x1p62),
+                                    facts->processors,
+                                    4 * mode + 2 * input_across + mapped_output};
+    uint64_t hash = 0;
+    for (int i = 0; i < KEY_WORDS; i++) {
+        hash = (hash + (uint64_t)key[i]) * UINT64_C(0x9E3779B97F4A7C15);
+    }
+    const uint64_t slot = hash >> (64 - SLOT_BITS);
+    if (memcmp(known[slot].key, key, sizeof key) != 0) {
+        memcpy(known[slot].key, key, sizeof key);
+        known[slot].shape = search_shapes(facts, product, mode, input_across, mapped_output);
+    }
+    return known[slot].shape;
 }
