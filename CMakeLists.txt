@@ -102,6 +102,16 @@ if(ANYWARP_CLI)
     target_include_directories(anywarp_cli SYSTEM PUBLIC ${JANSSON_INCLUDE_DIR})
     target_link_libraries(anywarp_cli PUBLIC anywarp_static ${JANSSON_LIBRARY} Threads::Threads m)
 
+    # Only the header is needed here: the probe opens libelf at run time.
+    include(CheckIncludeFile)
+    check_include_file(gelf.h HAVE_LIBELF)
+    if(HAVE_LIBELF)
+        set_source_files_properties(cli/probe/exports.c PROPERTIES COMPILE_DEFINITIONS HAVE_LIBELF)
+    else()
+        unset(HAVE_LIBELF CACHE) # so that one installed later is found
+        message(STATUS "anywarp: the probe will not list exports, which needs libelf-dev")
+    endif()
+
     add_executable(anywarp cli/main.c)
     target_link_libraries(anywarp PRIVATE anywarp_cli)
 

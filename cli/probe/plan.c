@@ -7,6 +7,8 @@
 
 static void (*const planners[])(probe_plan *, const probe_options *) = {
     plan_gpu,
+    plan_libraries,
+    plan_calls,
 };
 
 static const struct {

@@ -46,5 +46,7 @@ void probe_add_task(probe_plan *plan, const probe_step *steps, int count, double
 
 /* These run in the parent, and so touch nothing that could crash or hang. */
 void plan_gpu(probe_plan *plan, const probe_options *options);
+void plan_libraries(probe_plan *plan, const probe_options *options);
+void plan_calls(probe_plan *plan, const probe_options *options);
 
 #endif

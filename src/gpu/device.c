@@ -83,6 +83,12 @@ static aw_status read_facts(aw_gpu *gpu) {
     return read_attributes(gpu);
 }
 
+aw_status aw_gpu_identify(aw_gpu *gpu, int index) {
+    AW_TRY(aw_driver_open(&gpu->driver));
+    AW_TRY(choose_device(gpu, index));
+    return read_facts(gpu);
+}
+
 static aw_status join_context(aw_gpu *gpu) {
     const aw_driver *driver = &gpu->driver;
     aw_cu_context context = NULL;
@@ -101,9 +107,7 @@ static aw_status set_up(aw_gpu *gpu, int index) {
     const char *log = getenv("ANYWARP_LOG");
     gpu->log = log && log[0] && strcmp(log, "0") != 0;
     AW_TRY(aw_modules_present());
-    AW_TRY(aw_driver_open(&gpu->driver));
-    AW_TRY(choose_device(gpu, index));
-    AW_TRY(read_facts(gpu));
+    AW_TRY(aw_gpu_identify(gpu, index));
     AW_TRY(aw_graphs_decide(gpu));
     AW_TRY(join_context(gpu));
     bool switched = false;

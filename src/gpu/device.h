@@ -26,6 +26,9 @@ struct aw_gpu {
     int built_for[AW_ENTRY_COUNT];
 };
 
+/* The start of opening: the driver and the card's facts, without a context. gpu starts as zeros. */
+aw_status aw_gpu_identify(aw_gpu *gpu, int index);
+
 /* The slots of aw_backend with the same names. */
 aw_status aw_gpu_open(const aw_context_options *options, void **device, aw_facts *facts);
 void aw_gpu_close(void *device);

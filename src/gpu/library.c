@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { PATH_BYTES = 4096, NOTE_BYTES = 256 };
+enum { NOTE_BYTES = 256 };
 
 /* A file that is there but does not load explains a failure better than the ones that are absent,
  * so the loader's first such complaint is kept. */
@@ -25,19 +25,27 @@ static void *try_open(const char *path, char *complaint) {
     return library;
 }
 
-static void *open_from_sdk(const char *sdk, const char *const *names, char *complaint) {
+bool aw_library_candidate(const char *sdk, const char *const *names, int index,
+                          char path[PATH_MAX]) {
     static const char *const folders[] = {"", "/lib64", "/lib"};
     for (size_t i = 0; i < sizeof folders / sizeof folders[0]; i++) {
         for (const char *const *name = names; *name; name++) {
-            char path[PATH_BYTES];
-            const int length = snprintf(path, sizeof path, "%s%s/%s", sdk, folders[i], *name);
-            void *library = length < PATH_BYTES ? try_open(path, complaint) : NULL;
-            if (library) {
-                return library;
+            const int length = snprintf(path, PATH_MAX, "%s%s/%s", sdk, folders[i], *name);
+            if (length < PATH_MAX && index-- == 0) {
+                return true;
             }
         }
     }
-    return NULL;
+    return false;
+}
+
+static void *open_from_sdk(const char *sdk, const char *const *names, char *complaint) {
+    char path[PATH_MAX];
+    void *library = NULL;
+    for (int i = 0; !library && aw_library_candidate(sdk, names, i, path); i++) {
+        library = try_open(path, complaint);
+    }
+    return library;
 }
 
 static void join_names(const char *const *names, char *list) {
@@ -63,7 +71,7 @@ static aw_status open_library(const char *what, const char *const *names, bool s
     }
     /* This folder need not be on the library path. */
     if (!*library && !has_sdk) {
-        *library = open_from_sdk("/usr/local/corex", names, complaint);
+        *library = open_from_sdk(AW_COREX_FOLDER, names, complaint);
     }
     if (*library) {
         return AW_OK;

@@ -1,0 +1,12 @@
+/* Which card the probe is about, for the steps that must go on whatever its driver does. */
+#ifndef CLI_PROBE_CARD_IDENTITY_H
+#define CLI_PROBE_CARD_IDENTITY_H
+
+#include "base/kernel.h"
+#include "sections.h"
+
+/* Asks the driver once, in a process of its own. Only corex, driver_version and compute_capability
+ * are set, and all are 0 if no card answers. */
+const aw_facts *card_identity(const probe_options *options);
+
+#endif
