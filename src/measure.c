@@ -18,6 +18,7 @@ struct aw_recording {
     aw_work work;
     void *user;
     aw_graph graph; /* on a GPU */
+    bool replayed;
 };
 
 static bool on_gpu(const aw_context *context) { return context->facts.kind == AW_DEVICE_GPU; }
@@ -66,13 +67,23 @@ static aw_status replay_on_cpu(const aw_recording *recording, double *microsecon
     return AW_OK;
 }
 
-aw_status aw_replay(aw_recording *recording, double *microseconds) {
+static aw_status replay_on_gpu(const aw_recording *recording, double *microseconds) {
     aw_context *context = recording->context;
-    if (!on_gpu(context)) {
-        return replay_on_cpu(recording, microseconds);
-    }
     AW_RETURN_ON_DEVICE(context, aw_graph_replay(context->device, &recording->graph,
                                                  recording->stream, microseconds));
+}
+
+aw_status aw_replay(aw_recording *recording, double *microseconds) {
+    if (!on_gpu(recording->context)) {
+        return replay_on_cpu(recording, microseconds);
+    }
+    /* Without a graph each replay makes the calls again, and would time the writing of their log.
+     */
+    aw_log_mute(recording->replayed);
+    recording->replayed = true;
+    const aw_status status = replay_on_gpu(recording, microseconds);
+    aw_log_mute(false);
+    return status;
 }
 
 void aw_recording_destroy(aw_recording *recording) {

@@ -8,6 +8,7 @@
 enum { MESSAGE_BYTES = 1024 };
 
 static _Thread_local char last_error[MESSAGE_BYTES];
+static _Thread_local bool log_muted;
 
 const char *aw_status_name(aw_status status) {
     switch (status) {
@@ -39,7 +40,12 @@ void aw_set_error(const char *format, ...) {
     memcpy(last_error, message, strlen(message) + 1);
 }
 
+void aw_log_mute(bool muted) { log_muted = muted; }
+
 void aw_log(const char *format, ...) {
+    if (log_muted) {
+        return;
+    }
     char message[MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);

@@ -4,6 +4,8 @@
 
 #include "anywarp.h"
 
+#include <stdbool.h>
+
 /* Sets the calling thread's aw_last_error(). */
 void aw_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
@@ -20,5 +22,8 @@ void aw_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)))
 
 /* One line on stderr. Call it only where ANYWARP_LOG asked for it. */
 void aw_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* For this thread. */
+void aw_log_mute(bool muted);
 
 #endif

@@ -47,6 +47,15 @@ def test_a_failed_launch_is_one_line(model: SmallModel, simulated: dict[str, str
     )
 
 
+def test_replays_without_a_graph_are_not_logged(
+    model: SmallModel, simulated: dict[str, str]
+) -> None:
+    env = {**simulated, "ANYWARP_LOG": "1"}
+    result = anywarp("run", "--model", model.folder, "--device", "gpu", "--tokens", "1", env=env)
+    assert result.returncode == 0, result.stderr
+    assert 1 <= result.stderr.count("chose moe_portable") < 10
+
+
 def test_a_bi_v100_is_tuned_without_graphs(simulated: dict[str, str], tmp_path: Path) -> None:
     file = tmp_path / "tuning"
     env = {**simulated, "ANYWARP_SIM_FAIL": "cuStreamBeginCapture_v2", "ANYWARP_TUNING": str(file)}
