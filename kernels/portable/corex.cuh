@@ -77,6 +77,9 @@ __device__ inline unsigned warp_max(unsigned value) {
     return value;
 }
 
+// Only the spinning kernel asks, and it is never started here.
+__device__ inline int64_t cycle_count() { return 0; }
+
 __device__ inline void assume_global(const void *) {}
 template <typename T> __device__ inline T load_read_only(const T *from) { return *from; }
 

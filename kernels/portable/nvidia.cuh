@@ -50,6 +50,8 @@ __device__ inline unsigned warp_max(unsigned value) {
 #endif
 }
 
+__device__ inline int64_t cycle_count() { return clock64(); }
+
 // Lets the compiler use the quicker loads for a pointer that was itself loaded.
 __device__ inline void assume_global(const void *pointer) { __builtin_assume(__isGlobal(pointer)); }
 

@@ -45,8 +45,8 @@ extern "C" __global__ void __launch_bounds__(AW_READ_MAX_THREADS)
 
 /* A turn takes a cycle or more. Counting them ends the wait on a card whose clock stands still. */
 extern "C" __global__ void aw_spin(const aw_spin_args args) {
-    const int64_t start = clock64();
-    for (int64_t turn = 0; turn < args.cycles && clock64() - start < args.cycles; turn++) {
+    const int64_t start = cycle_count();
+    for (int64_t turn = 0; turn < args.cycles && cycle_count() - start < args.cycles; turn++) {
     }
 }
 

@@ -54,7 +54,6 @@ __device__ inline int atomicAdd(int *counter, int value) {
     return __atomic_fetch_add(counter, value, __ATOMIC_RELAXED);
 }
 
-__device__ inline int64_t clock64() { return __builtin_readcyclecounter(); }
 __device__ inline unsigned __float_as_uint(float value) {
     return __builtin_bit_cast(unsigned, value);
 }

@@ -44,7 +44,6 @@ inline int atomicAdd(int *counter, int value) {
     return *counter - value;
 }
 
-inline int64_t clock64() { return sim_cycles(); }
 inline unsigned __float_as_uint(float value) { return aw_float_to_bits(value); }
 inline float __uint_as_float(unsigned bits) { return aw_bits_to_float(bits); }
 
