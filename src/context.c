@@ -3,6 +3,7 @@
 
 #include "base/descriptor.h"
 #include "gpu/device.h"
+#include "gpu/launcher.h"
 #include "internal.h"
 #include "select/table.h"
 #include "select/tuning.h"
@@ -77,10 +78,9 @@ static aw_status open_device(aw_context *context, const aw_context_options *opti
 }
 
 static aw_status open_and_check_vendor(aw_context *context) {
-    const aw_gpu *gpu = context->device;
     aw_facts *facts = &context->facts;
     aw_vendor *vendor = NULL;
-    AW_TRY(aw_vendor_open(&gpu->driver, facts, &vendor));
+    AW_TRY(aw_vendor_open(context->device, facts, &vendor));
     const aw_status status =
         aw_vendor_require(vendor, NULL) == AW_OK
             ? aw_vendor_self_check(vendor, context->backend, context->device, facts)
@@ -98,6 +98,12 @@ static aw_status open_and_check_vendor(aw_context *context) {
     return AW_OK;
 }
 
+static aw_status open_vendor_in_runtime(aw_context *context) {
+    int previous = 0;
+    AW_TRY(aw_runtime_enter(context->device, &previous));
+    return aw_runtime_leave(context->device, previous, open_and_check_vendor(context));
+}
+
 static aw_status open_vendor(aw_context *context) {
     if (context->vendor) {
         return AW_OK;
@@ -105,13 +111,18 @@ static aw_status open_vendor(aw_context *context) {
     if (context->facts.kind != AW_DEVICE_GPU) {
         return AW_FAIL(AW_NO_DEVICE, "cuBLAS needs a GPU");
     }
-    AW_RETURN_ON_DEVICE(context, open_and_check_vendor(context));
+    AW_RETURN_ON_DEVICE(context, open_vendor_in_runtime(context));
 }
 
 static void close_vendor(aw_context *context) {
     bool switched = false;
     if (context->vendor && context->backend->enter(context->device, &switched) == AW_OK) {
+        int previous = 0;
+        const bool entered = aw_runtime_enter(context->device, &previous) == AW_OK;
         aw_vendor_close(context->vendor);
+        if (entered) {
+            (void)aw_runtime_leave(context->device, previous, AW_OK);
+        }
         context->backend->leave(context->device, switched);
     }
 }

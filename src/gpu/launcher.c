@@ -29,9 +29,12 @@ static aw_status check(const aw_gpu *gpu, int error, const char *action, const c
 /* Nobody has seen whether CoreX's runtime follows the driver's current context, as NVIDIA's does.
  * Where it differs it is switched, above a second copy of our context, since a switch overwrites
  * the top of the driver's stack. */
-static aw_status enter_runtime(aw_gpu *gpu, int *previous) {
+aw_status aw_runtime_enter(aw_gpu *gpu, int *previous) {
     const aw_driver *driver = &gpu->driver;
-    AW_TRY(check(gpu, gpu->launcher->current_device(previous), "read", "the runtime's device"));
+    *previous = gpu->facts.index;
+    if (gpu->launcher) {
+        AW_TRY(check(gpu, gpu->launcher->current_device(previous), "read", "the runtime's device"));
+    }
     if (*previous == gpu->facts.index) {
         return AW_OK;
     }
@@ -44,8 +47,7 @@ static aw_status enter_runtime(aw_gpu *gpu, int *previous) {
     return check(gpu, error, "set", "the runtime's device");
 }
 
-/* Returns the status of the work in between, or else its own. */
-static aw_status leave_runtime(aw_gpu *gpu, int previous, aw_status status) {
+aw_status aw_runtime_leave(aw_gpu *gpu, int previous, aw_status status) {
     if (previous == gpu->facts.index) {
         return status;
     }
@@ -124,14 +126,14 @@ aw_status aw_launcher_load(aw_gpu *gpu) {
         aw_log("launching through %s", path);
     }
     int previous = 0;
-    AW_TRY(enter_runtime(gpu, &previous));
+    AW_TRY(aw_runtime_enter(gpu, &previous));
     aw_status status = AW_OK;
     for (int entry = 0; entry < AW_ENTRY_COUNT && status == AW_OK; entry++) {
         if (aw_entry_is_portable((aw_entry)entry)) {
             status = load_entry(gpu, (aw_entry)entry, path);
         }
     }
-    return leave_runtime(gpu, previous, status);
+    return aw_runtime_leave(gpu, previous, status);
 }
 
 aw_status aw_launcher_launch(aw_gpu *gpu, const aw_launch *launch, const void *argument,
@@ -142,7 +144,7 @@ aw_status aw_launcher_launch(aw_gpu *gpu, const aw_launch *launch, const void *a
                        kernel->symbol, kernel->argument_bytes, argument_bytes);
     }
     int previous = 0;
-    AW_TRY(enter_runtime(gpu, &previous));
+    AW_TRY(aw_runtime_enter(gpu, &previous));
     const int error =
         gpu->launcher->launch(kernel->function, (unsigned)launch->blocks, (unsigned)launch->threads,
                               (size_t)launch->shared_bytes, argument, stream);
@@ -151,5 +153,5 @@ aw_status aw_launcher_launch(aw_gpu *gpu, const aw_launch *launch, const void *a
         snprintf(what, sizeof what, AW_LAUNCH_FORMAT, kernel->symbol, launch->blocks,
                  launch->threads, launch->shared_bytes);
     }
-    return leave_runtime(gpu, previous, check(gpu, error, "launch", what));
+    return aw_runtime_leave(gpu, previous, check(gpu, error, "launch", what));
 }

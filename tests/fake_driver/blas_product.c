@@ -223,6 +223,9 @@ aw_blas_result fake_multiply(const char *name, const fake_product *product, cons
     fake_cublas.used_tf32 =
         p.compute == AW_CUBLAS_COMPUTE_32F_FAST_TF32 && p.a.type == AW_CUDA_R_32F;
     fake_cublas.workspace = workspace;
+    if (fake_cublas.on_another_device && fake_cublas.on_another_device()) {
+        return AW_CUBLAS_STATUS_EXECUTION_FAILED;
+    }
     const bool allowed = fake_cublas.corex ? !fake_finish(stream) : fake_may_load(stream);
     if (!allowed || card_step(name) || fake_enqueue(stream, name, compute, &p, sizeof p)) {
         return AW_CUBLAS_STATUS_EXECUTION_FAILED;

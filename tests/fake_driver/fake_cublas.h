@@ -42,6 +42,7 @@ typedef struct fake_cublas_state {
     int major, minor;
     bool corex;     /* it has bf16, spoils wide outputs and cannot be captured */
     bool simulated; /* it refuses a product that is too long to compute, instead of skipping it */
+    bool (*on_another_device)(void); /* where the library's runtime has a current one of its own */
     unsigned create_result, lt_create_result;
     fake_flaw flaw;
     const char *flawed; /* only the functions whose names start with this have it */

@@ -2,6 +2,7 @@
 #ifndef TESTS_SIM_CUDA_RUNTIME_H
 #define TESTS_SIM_CUDA_RUNTIME_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 #ifdef __cplusplus
@@ -33,6 +34,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *fu
 cudaError_t cudaFuncSetAttribute(const void *function, int attribute, int value);
 cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **parameters,
                              size_t shared_bytes, cudaStream_t stream);
+
+/* Whether this thread's device is not that of the driver's current context. */
+bool sim_runtime_is_on_another_device(void);
 
 /* A CUDA compiler has each kernel's address registered as its library loads. Here translate.cmake
  * does, with this. Returns 0. */

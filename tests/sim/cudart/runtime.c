@@ -60,10 +60,14 @@ cudaError_t cudaSetDevice(int index) {
     return noted(result);
 }
 
+bool sim_runtime_is_on_another_device(void) {
+    aw_cu_device device = 0;
+    return cuCtxGetDevice(&device) == AW_CUDA_SUCCESS && device != current_device;
+}
+
 static aw_cu_result find(const char *call, const void *function, const sim_kernel **kernel) {
     FAKE_TRY(card_step(call));
-    aw_cu_device device = 0;
-    if (cuCtxGetDevice(&device) == AW_CUDA_SUCCESS && device != current_device) {
+    if (sim_runtime_is_on_another_device()) {
         return card_fail(INVALID_DEVICE, "the runtime's device is not the current context's");
     }
     /* By name, so that a kernel with a planted fault can take the place of the launcher's own. */
