@@ -1,7 +1,8 @@
 /* The check of products must pass what is right and fail what is not. */
-#include "support/product_case.h"
-#include "support/product_trial.h"
+#include "support/device.h"
 #include "support/testing.h"
+#include "trial/product_case.h"
+#include "trial/product_trial.h"
 
 #include "product_check.h"
 #include "product_reference.h"

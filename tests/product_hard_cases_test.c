@@ -1,8 +1,8 @@
 /* Inputs of the kinds that have broken other GEMM libraries, on every row that can run them and on
  * the library's own choice. hard_calls_test.c has the ways of calling that have. */
-#include "support/product_case.h"
 #include "support/subject.h"
 #include "support/testing.h"
+#include "trial/product_case.h"
 
 #include "product_check.h"
 

@@ -1,6 +1,7 @@
 /* What a row is shown of a product: its form, its limits, and the pieces into which it is cut. */
-#include "support/product_trial.h"
+#include "support/device.h"
 #include "support/testing.h"
+#include "trial/product_trial.h"
 
 #include "base/product.h"
 #include "base/sizes.h"

@@ -2,12 +2,7 @@
 
 #include "testing.h"
 
-#include "base/sizes.h"
-
 #include <stdio.h>
-#include <sys/mman.h>
-
-static const int64_t far_region_bytes = DEVICE_FAR_BYTES + (INT64_C(1) << 24);
 
 const aw_facts recorded_h100 = {
     .kind = AW_DEVICE_GPU,
@@ -51,79 +46,12 @@ test_device *device_open(aw_device_kind kind) {
     return device->context ? device : NULL;
 }
 
-static void close_device(test_device *device) {
-    for (int i = 0; i < DEVICE_SPARE_BLOCKS; i++) {
-        aw_free(device->context, device->spare[i].memory);
-    }
-    if (device->facts->kind == AW_DEVICE_GPU) {
-        aw_free(device->context, device->far);
-    } else if (device->far) {
-        munmap(device->far, (size_t)far_region_bytes);
-    }
-    aw_stream_destroy(device->context, device->stream);
-    aw_context_destroy(device->context);
-}
-
 void device_close_all(void) {
     for (int i = 0; i < COUNT_OF(devices); i++) {
         if (devices[i].context) {
-            close_device(&devices[i]);
+            device_close(&devices[i]);
         }
         devices[i] = (test_device){0};
         tried[i] = false;
     }
-}
-
-static bool is_kept(const test_device *device, bool exact) {
-    return !exact && device->facts->kind == AW_DEVICE_GPU;
-}
-
-device_block device_take(test_device *device, int64_t bytes, bool exact) {
-    if (is_kept(device, exact)) {
-        int64_t rounded = INT64_C(1) << 20;
-        while (rounded < bytes) {
-            rounded *= 2;
-        }
-        bytes = rounded;
-        for (int i = 0; i < DEVICE_SPARE_BLOCKS; i++) {
-            const device_block block = device->spare[i];
-            if (block.bytes == bytes) {
-                device->spare[i] = (device_block){0};
-                return block;
-            }
-        }
-    }
-    void *memory = NULL;
-    ASSERT_OK(aw_malloc(device->context, aw_max(bytes, 1), &memory));
-    return (device_block){memory, bytes};
-}
-
-void device_give(test_device *device, device_block block, bool exact) {
-    for (int i = 0; is_kept(device, exact) && i < DEVICE_SPARE_BLOCKS; i++) {
-        if (!device->spare[i].memory) {
-            device->spare[i] = block;
-            return;
-        }
-    }
-    ASSERT_OK(aw_free(device->context, block.memory));
-}
-
-unsigned char *device_far_memory(test_device *device) {
-    if (device->far) {
-        return device->far;
-    }
-    void *memory = NULL;
-    if (device->facts->kind == AW_DEVICE_GPU) {
-        device->far =
-            aw_malloc(device->context, far_region_bytes, &memory) == AW_OK ? memory : NULL;
-    } else {
-        memory = mmap(NULL, (size_t)far_region_bytes, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-        if (memory != MAP_FAILED) {
-            /* Each touched row would otherwise take a 2 MiB page. */
-            madvise(memory, (size_t)far_region_bytes, MADV_NOHUGEPAGE);
-            device->far = memory;
-        }
-    }
-    return device->far;
 }

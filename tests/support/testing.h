@@ -3,6 +3,7 @@
 #define AW_TESTS_TESTING_H
 
 #include "anywarp.h"
+#include "trial/stop.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -19,7 +20,11 @@ __attribute__((constructor)) static void ignore_the_users_choices(void) {
     unsetenv("ANYWARP_VENDOR");
 }
 
-#define COUNT_OF(array) ((int64_t)(sizeof(array) / sizeof((array)[0])))
+static inline void fail_the_test(const char *reason) { fail_msg("%s", reason); }
+
+__attribute__((constructor)) static void let_trials_fail_tests(void) {
+    trial_on_stop(fail_the_test);
+}
 
 /* fail_msg does not return, but only abort() tells analysers so. */
 #define STOP_TEST(...)                                                                             \
@@ -47,14 +52,5 @@ static inline void assert_contains(const char *text, const char *part) {
         assert_int_equal(call, status);                                                            \
         assert_contains(aw_last_error(), words);                                                   \
     } while (0)
-
-/* Zeros, and never NULL. */
-static inline void *allocate_or_stop(int64_t bytes) {
-    void *memory = calloc(bytes > 0 ? (size_t)bytes : 1, 1);
-    if (!memory) {
-        STOP_TEST("cannot allocate %lld bytes", (long long)bytes);
-    }
-    return memory;
-}
 
 #endif

@@ -1,6 +1,6 @@
 /* One tensor of a test, on the host and on the device, in a buffer with guards and padding. */
-#ifndef AW_TESTS_OPERAND_H
-#define AW_TESTS_OPERAND_H
+#ifndef CLI_TRIAL_OPERAND_H
+#define CLI_TRIAL_OPERAND_H
 
 #include "device.h"
 

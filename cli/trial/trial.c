@@ -2,7 +2,7 @@
 
 #include "product_case.h"
 #include "product_trial.h"
-#include "testing.h"
+#include "stop.h"
 
 #include "reference.h"
 #include "view.h"
@@ -140,7 +140,7 @@ aw_status trial_plan(test_device *device, const test_case *spec, int64_t *worksp
 
 /* The workspace is bytes, so it lies inside an operand whose spare ends count as guards. */
 static void create_workspace(trial *self) {
-    ASSERT_OK(ask_workspace(self, &self->workspace_bytes));
+    OK_OR_STOP(ask_workspace(self, &self->workspace_bytes));
     const int64_t offset = self->spec.workspace_offset;
     /* A vendor's library wants megabytes for any product, and copying them would take longer than
      * the rest of the test. */
@@ -304,9 +304,9 @@ static void compare_with_reference(trial *self) {
     const aw_experts_desc experts = trial_experts_desc(self, ON_HOST);
     const aw_moe_desc block = trial_moe_desc(self, ON_HOST);
     check_report *report = &self->report;
-    ASSERT_OK(self->spec.op == AW_OP_ROUTE     ? check_route(&route, &options, report)
-              : self->spec.op == AW_OP_EXPERTS ? check_experts(&experts, &options, report)
-                                               : check_moe(&block, &options, report));
+    OK_OR_STOP(self->spec.op == AW_OP_ROUTE     ? check_route(&route, &options, report)
+               : self->spec.op == AW_OP_EXPERTS ? check_experts(&experts, &options, report)
+                                                : check_moe(&block, &options, report));
     if (report->passed) {
         return;
     }
@@ -340,7 +340,9 @@ static void compare_exact_ties(trial *self) {
     bounded *logits = allocate_or_stop(count * (int64_t)sizeof *logits);
     int64_t *ids = allocate_or_stop(block.top_k * (int64_t)sizeof *ids);
     for (int64_t t = 0; t < self->spec.tokens && !self->verdict[0]; t++) {
-        assert_true(reference_logits(&block, t, logits));
+        if (!reference_logits(&block, t, logits)) {
+            trial_stop("no memory for the reference");
+        }
         reference_top_k(logits, count, block.top_k, ids);
         for (int64_t j = 0; j < block.top_k; j++) {
             if (view_integer(&block.ids, t, j) != ids[j]) {

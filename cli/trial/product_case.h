@@ -1,6 +1,6 @@
 /* What is particular to the cases of dense and grouped products. M is the case's tokens. */
-#ifndef AW_TESTS_PRODUCT_CASE_H
-#define AW_TESTS_PRODUCT_CASE_H
+#ifndef CLI_TRIAL_PRODUCT_CASE_H
+#define CLI_TRIAL_PRODUCT_CASE_H
 
 #include "case.h"
 

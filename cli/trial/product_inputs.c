@@ -1,7 +1,7 @@
 /* The values of a product's inputs. */
 #include "product_case.h"
 
-#include "testing.h"
+#include "stop.h"
 
 #include "base/elements.h"
 #include "base/sizes.h"

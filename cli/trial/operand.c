@@ -1,6 +1,6 @@
 #include "operand.h"
 
-#include "testing.h"
+#include "stop.h"
 
 #include "base/elements.h"
 #include "base/sizes.h"
@@ -62,7 +62,7 @@ operand operand_plan(aw_dtype dtype, int rank, const int64_t *shape, layout arra
     const int far = arrangement >= LAYOUT_FAR_0 ? (int)arrangement - LAYOUT_FAR_0 : -1;
     if (element_bytes == 0 || rank < 1 || rank > AW_MAX_RANK || far >= rank ||
         (far >= 0 && shape[far] < 2)) {
-        STOP_TEST("this tensor cannot be %s", layout_name(arrangement));
+        trial_stop("this tensor cannot be %s", layout_name(arrangement));
     }
     operand self = {.before = {.dtype = (int32_t)dtype, .rank = rank},
                     .far_dimension = far,
@@ -185,18 +185,18 @@ static slicing slices_of(const operand *self) {
 void operand_upload(const operand *self, test_device *device) {
     const slicing slices = slices_of(self);
     for (int64_t i = 0; i < slices.count; i++) {
-        ASSERT_OK(aw_copy_to_device(device->context, self->block.memory + i * slices.device_pitch,
-                                    self->image_before + i * slices.bytes, slices.bytes,
-                                    device->stream));
+        OK_OR_STOP(aw_copy_to_device(device->context, self->block.memory + i * slices.device_pitch,
+                                     self->image_before + i * slices.bytes, slices.bytes,
+                                     device->stream));
     }
 }
 
 void operand_download(operand *self, test_device *device) {
     const slicing slices = slices_of(self);
     for (int64_t i = 0; i < slices.count; i++) {
-        ASSERT_OK(aw_copy_to_host(device->context, self->image_after + i * slices.bytes,
-                                  self->block.memory + i * slices.device_pitch, slices.bytes,
-                                  device->stream));
+        OK_OR_STOP(aw_copy_to_host(device->context, self->image_after + i * slices.bytes,
+                                   self->block.memory + i * slices.device_pitch, slices.bytes,
+                                   device->stream));
     }
 }
 

@@ -1,7 +1,7 @@
 /* The values of a case's inputs. Matrices are scaled so that each product has deviation near 1. */
 #include "case.h"
 
-#include "testing.h"
+#include "stop.h"
 
 #include "view.h"
 

@@ -2,7 +2,7 @@
  * that each distinct sum is computed once. */
 #include "product_case.h"
 #include "product_trial.h"
-#include "testing.h"
+#include "stop.h"
 
 #include "check_report.h"
 #include "product_reference.h"

@@ -1,6 +1,6 @@
 /* A test case: all that decides one call and its inputs. Zero is each field's plainest value. */
-#ifndef AW_TESTS_CASE_H
-#define AW_TESTS_CASE_H
+#ifndef CLI_TRIAL_CASE_H
+#define CLI_TRIAL_CASE_H
 
 #include "operand.h"
 

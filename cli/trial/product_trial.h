@@ -1,6 +1,6 @@
 /* What is particular to the trials of dense and grouped products. */
-#ifndef AW_TESTS_PRODUCT_TRIAL_H
-#define AW_TESTS_PRODUCT_TRIAL_H
+#ifndef CLI_TRIAL_PRODUCT_TRIAL_H
+#define CLI_TRIAL_PRODUCT_TRIAL_H
 
 #include "trial.h"
 

@@ -1,0 +1,15 @@
+/* The cases that the conformance tests and the self-test derive from a row's tile. */
+#ifndef CLI_TRIAL_SUITES_H
+#define CLI_TRIAL_SUITES_H
+
+#include "subject.h"
+
+/* A test's place in its suite is its number for subject_begin. */
+typedef struct trial_suite {
+    const subject_test *tests;
+    int64_t count;
+} trial_suite;
+
+extern const trial_suite moe_suite, product_suite;
+
+#endif
