@@ -8,6 +8,7 @@ enum { EXIT_USAGE = 2 };
 int run_command(int argc, char **argv);
 int bench_command(int argc, char **argv);
 int tune_command(int argc, char **argv);
+int selftest_command(int argc, char **argv);
 int probe_command(int argc, char **argv);
 
 #endif

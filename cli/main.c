@@ -15,6 +15,7 @@ static const struct {
     {"run", run_command, "Run one MoE block of a model, check the result and time it"},
     {"bench", bench_command, "Time anywarp beside cuBLAS and the limit of the hardware"},
     {"tune", tune_command, "Measure the kernels for a model or for shapes, and save their ranking"},
+    {"selftest", selftest_command, "Check every usable kernel against the float64 reference"},
     {"probe", probe_command, "Try the GPU, libraries and tools, and say which kernels will run"},
 };
 

@@ -1,0 +1,233 @@
+#include "cases.h"
+
+#include "presets.h"
+#include "trial/stop.h"
+#include "trial/suites.h"
+
+#include "base/elements.h"
+#include "base/sizes.h"
+#include "context.h"
+
+#include <stdio.h>
+
+enum { PREFILL_TOKENS = 2048, SAMPLED_TOKENS = 16, FIRST_OWN_TEST = 90 };
+
+static const preset *const model = &presets[0];
+
+static void try_fitted(subject *row, test_case spec) {
+    subject_fit_tokens(row, &spec);
+    subject_try(row, spec);
+}
+
+/* The vocabulary's width at a depth that even a slow device has time for. */
+static void wide_outputs(subject *row) {
+    for (int64_t i = 0; i < 2 * row->dtype_count; i++) {
+        test_case spec = subject_case(row);
+        spec.tokens = i < row->dtype_count ? 1 : 3;
+        spec.product.batch = row->op == AW_OP_GROUPED ? 2 : 1;
+        spec.product.features = model->dense.vocabulary;
+        spec.product.depth = 64;
+        subject_try(row, spec);
+    }
+}
+
+/* Decode and prefill in turn, in one type after another. */
+static test_case model_case(const subject *row, int64_t index) {
+    test_case spec = row->plainest[index / 2 % row->dtype_count];
+    spec.tokens = index % 2 ? PREFILL_TOKENS : 1;
+    spec.constant_weights = true;
+    return spec;
+}
+
+static void model_blocks(subject *row) {
+    /* The block holds the routed experts, and their weights take seconds to make. */
+    if (row->op == AW_OP_EXPERTS && (row->kernel->ops & AW_OP_MOE)) {
+        return;
+    }
+    for (int64_t i = 0; i < 2 * row->dtype_count; i++) {
+        test_case spec = model_case(row, i);
+        spec.hidden = model->shape.hidden;
+        spec.width = model->shape.width;
+        spec.experts = model->shape.experts;
+        spec.top_k = model->shape.top_k;
+        spec.shared_width = model->shape.shared_width;
+        spec.shared_gate = true;
+        spec.renormalize = model->shape.renormalize;
+        try_fitted(row, spec);
+    }
+}
+
+/* The experts' two products. */
+static void model_groups(subject *row) {
+    const block_shape *shape = &model->shape;
+    for (int64_t i = 0; i < 4 * row->dtype_count; i++) {
+        const bool down = i < 2 * row->dtype_count;
+        test_case spec = model_case(row, i);
+        spec.tokens *= shape->top_k;
+        spec.product.batch = shape->experts;
+        spec.product.features = down ? shape->hidden : 2 * shape->width;
+        spec.product.depth = down ? shape->width : shape->hidden;
+        try_fitted(row, spec);
+    }
+}
+
+static bool repeats_an_earlier_size(const weight_size *weights, int index) {
+    for (int i = 0; i < index; i++) {
+        if (weights[i].n == weights[index].n && weights[i].k == weights[index].k) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void model_weights(subject *row, bool head) {
+    weight_size weights[MODEL_MAX_WEIGHTS];
+    const int count = list_dense_weights(model->shape.hidden, &model->dense, weights);
+    for (int w = 0; w < count; w++) {
+        if (weights[w].is_head != head || repeats_an_earlier_size(weights, w)) {
+            continue;
+        }
+        for (int64_t i = 0; i < 2 * row->dtype_count; i++) {
+            test_case spec = model_case(row, i);
+            spec.tokens = head && spec.tokens > 1 ? SAMPLED_TOKENS : spec.tokens;
+            spec.product.features = weights[w].n;
+            spec.product.depth = weights[w].k;
+            try_fitted(row, spec);
+        }
+    }
+}
+
+static void model_layers(subject *row) { model_weights(row, false); }
+static void model_head(subject *row) { model_weights(row, true); }
+
+static const subject_test model_tests[] = {
+    SUBJECT_TEST(wide_outputs, PRODUCT_OPS), SUBJECT_TEST(model_layers, AW_OP_DENSE),
+    SUBJECT_TEST(model_head, AW_OP_DENSE),   SUBJECT_TEST(model_groups, AW_OP_GROUPED),
+    SUBJECT_TEST(model_blocks, MOE_OPS),
+};
+
+typedef struct collector {
+    subject row; /* first, so that collect() can find the rest */
+    case_list list;
+    int64_t capacity;
+} collector;
+
+static int64_t tensor_bytes(const test_case *spec) {
+    int64_t total = 0;
+    for (role which = 0; which < ROLE_COUNT; which++) {
+        const aw_tensor tensor = case_tensor(spec, which);
+        int64_t bytes = tensor.rank > 0 ? aw_dtype_bytes(tensor.dtype) : 0;
+        for (int i = 0; i < tensor.rank; i++) {
+            bytes *= tensor.shape[i];
+        }
+        total += bytes;
+    }
+    return total;
+}
+
+/* In the units of subject_work, which leaves it out: each route is a search through the logits. */
+static double routing_work(const test_case *spec) {
+    if (spec->op != AW_OP_ROUTE && spec->op != AW_OP_MOE) {
+        return 0;
+    }
+    const int64_t experts = case_global_experts(spec);
+    const int64_t logits = spec->op == AW_OP_MOE ? experts * spec->hidden : 0;
+    return (double)spec->tokens * (double)(logits + (spec->top_k + 1) * (16 * experts + 8192));
+}
+
+static void collect(subject *row, test_case spec, bool of_sweep) {
+    (void)of_sweep;
+    collector *self = (collector *)row;
+    case_list *list = &self->list;
+    spec.seed = row->next_seed++;
+    spec.unguarded = false;
+    if (!subject_accepts(row, &spec)) {
+        list->refused++;
+        return;
+    }
+    if (list->count == self->capacity) {
+        self->capacity = 2 * self->capacity + 256;
+        list->cases = realloc(list->cases, (size_t)self->capacity * sizeof *list->cases);
+        if (!list->cases) {
+            trial_stop("no memory for the list of cases");
+        }
+    }
+    list->cases[list->count++] =
+        (listed_case){.spec = spec,
+                      .work = subject_work(row, &spec) + routing_work(&spec),
+                      .bytes = tensor_bytes(&spec)};
+}
+
+/* A test's neighbouring cases are alike, so a prime stride scatters them over the rounds, and each
+ * test starts elsewhere, and so in another type. The model's are in their order already. */
+static void assign_rounds(case_list *list, int64_t first, bool of_model) {
+    const int64_t count = list->count - first;
+    for (int64_t round = 0; round < count; round++) {
+        listed_case *each =
+            &list->cases[first + (of_model ? round : (first + round * 7919) % count)];
+        each->round = round;
+        each->of_model = of_model;
+    }
+}
+
+static void collect_suite(collector *self, trial_suite suite, bool of_model) {
+    for (int64_t i = 0; i < suite.count; i++) {
+        for (unsigned op = AW_OP_ROUTE; op <= AW_OP_GROUPED; op *= 2) {
+            if (!(op & suite.tests[i].ops & self->row.kernel->ops)) {
+                continue;
+            }
+            if (!subject_begin(&self->row, (aw_op)op,
+                               (uint64_t)i + (of_model ? FIRST_OWN_TEST : 0))) {
+                trial_stop("it refuses the plainest case of an operation that it serves: %s",
+                           aw_last_error());
+            }
+            const int64_t first = self->list.count;
+            suite.tests[i].run(&self->row);
+            assign_rounds(&self->list, first, of_model);
+        }
+    }
+}
+
+static int compare_places(const void *left, const void *right) {
+    const listed_case *a = left;
+    const listed_case *b = right;
+    if (a->round != b->round) {
+        return a->round < b->round ? -1 : 1;
+    }
+    return (a->spec.seed > b->spec.seed) - (a->spec.seed < b->spec.seed);
+}
+
+case_list selftest_list_cases(test_device *device, const aw_kernel *kernel) {
+    collector self = {.row = {.name = kernel->name,
+                              .kernel = kernel,
+                              .device = device,
+                              .tile = kernel->tile,
+                              .take = collect}};
+    collect_suite(&self, moe_suite, false);
+    collect_suite(&self, product_suite, false);
+    collect_suite(&self, (trial_suite){model_tests, COUNT_OF(model_tests)}, true);
+    if (self.list.count == 0) {
+        trial_stop("no test has a case for its operations");
+    }
+    qsort(self.list.cases, (size_t)self.list.count, sizeof *self.list.cases, compare_places);
+    return self.list;
+}
+
+bool selftest_is_usable(const aw_kernel *kernel, const aw_facts *facts, char *reason, size_t size) {
+    if (subject_takes_a_plain_case(kernel, facts)) {
+        return true;
+    }
+    const test_case plain = case_plain((aw_op)(kernel->ops & -kernel->ops), AW_BF16);
+    if (plain.op == AW_OP_ROUTE) {
+        const aw_problem problem = trial_problem(&plain);
+        snprintf(reason, size, "%s", kernel->refusal(facts, &problem));
+        return false;
+    }
+    aw_context planner = {.facts = *facts, .forced = kernel};
+    int64_t bytes = 0;
+    trial_plan(&(test_device){.context = &planner, .facts = facts}, &plain, &bytes);
+    static const char lead[] = " says: ";
+    const char *own_words = strstr(aw_last_error(), lead);
+    snprintf(reason, size, "%s", own_words ? own_words + strlen(lead) : aw_last_error());
+    return false;
+}

@@ -1,0 +1,128 @@
+/* The report as JSON. Owners send it to us, so every message passes through anonymous_text. */
+#include "report.h"
+
+#include "anonymous.h"
+#include "message.h"
+
+#include "base/elements.h"
+#include "select/tuning.h"
+
+#include <jansson.h>
+#include <stdio.h>
+
+enum { SCHEMA_VERSION = 1 };
+
+/* null for an empty one. */
+static json_t *message(const char *text) {
+    char cleaned[2 * TRIAL_VERDICT_BYTES];
+    anonymous_text(text, cleaned, sizeof cleaned);
+    return cleaned[0] ? json_string(cleaned) : json_null();
+}
+
+static json_t *repeat(const device_record *device, const row_record *row,
+                      const failure_record *failure) {
+    return json_sprintf("anywarp %s", selftest_repeat(device, row, failure).text);
+}
+
+/* Takes both references. NULL, which spoils the document, if either is missing. */
+static json_t *append(json_t *array, json_t *item) {
+    if (json_array_append_new(array, item) != 0) {
+        json_decref(array);
+        return NULL;
+    }
+    return array;
+}
+
+static json_t *counts_json(const selftest_counts *counts) {
+    return json_pack("{s:I, s:I, s:I, s:I}", "passed", (json_int_t)counts->of[SELFTEST_PASSED],
+                     "failed", (json_int_t)counts->of[SELFTEST_FAILED], "skipped",
+                     (json_int_t)counts->of[SELFTEST_SKIPPED], "not_run",
+                     (json_int_t)counts->of[SELFTEST_NOT_RUN]);
+}
+
+static json_t *library_json(const library_record *library) {
+    if (!library->opened.tried || library->opened.status != AW_OK) {
+        return json_null();
+    }
+    json_t *checks = json_array();
+    for (aw_dtype dtype = AW_F32; dtype <= AW_BF16; dtype++) {
+        for (aw_vendor_skill skill = 0; skill < AW_SKILL_COUNT; skill++) {
+            const aw_finding *finding = &library->checked[dtype - AW_F32][skill];
+            if (finding->tried) {
+                checks =
+                    append(checks,
+                           json_pack("{s:s, s:s, s:b, s:o}", "dtype", aw_dtype_name(dtype), "check",
+                                     aw_skill_name(skill), "passed", finding->status == AW_OK,
+                                     "reason", message(finding->reason)));
+            }
+        }
+    }
+    return json_pack("{s:i, s:o}", "version", library->version, "checks", checks);
+}
+
+static json_t *row_json(const device_record *device, const row_record *row) {
+    json_t *failures = json_array();
+    for (const failure_record *each = row->failures; each < row->failures + row->failure_count;
+         each++) {
+        const case_label *where = &each->where;
+        failures =
+            append(failures, json_pack("{s:o, s:s?, s:o, s:o}", "case",
+                                       where->number ? json_integer(where->number) : json_null(),
+                                       "call", where->number ? where->text : NULL, "reason",
+                                       message(each->reason), "repeat", repeat(device, row, each)));
+    }
+    return json_pack("{s:s, s:s, s:o, s:o, s:I, s:f, s:f, s:o, s:o}", "kernel", row->kernel->name,
+                     "result", selftest_result_name(row->result), "reason", message(row->reason),
+                     "cases", counts_json(&row->cases), "model_cases", (json_int_t)row->model_cases,
+                     "worst_error", row->worst_error, "seconds", row->seconds, "failures", failures,
+                     "library", library_json(&row->library));
+}
+
+static json_t *facts_json(const aw_facts *facts) {
+    json_t *matrix_types = json_array();
+    for (aw_dtype dtype = AW_F32; dtype <= AW_BF16; dtype++) {
+        if (facts->matrix_types >> dtype & 1) {
+            matrix_types = append(matrix_types, json_string(aw_dtype_name(dtype)));
+        }
+    }
+    json_t *name = json_string(facts->name); /* a driver may give any bytes */
+    return json_pack(
+        "{s:o, s:i, s:I, s:I, s:i, s:i, s:i, s:i, s:b, s:b, s:o, s:o, s:o}", "name",
+        name ? name : message(facts->name), "processors", facts->processors, "memory_bytes",
+        (json_int_t)facts->memory_bytes, "cache_bytes", (json_int_t)facts->cache_bytes,
+        "warp_lanes", facts->warp_lanes, "compute_capability", facts->compute_capability,
+        "shared_bytes", facts->shared_bytes, "driver_version", facts->driver_version, "hopper",
+        facts->hopper, "corex", facts->corex, "matrix_types", matrix_types, "matrix_fault",
+        message(facts->matrix_fault), "shared_fault", message(facts->shared_fault));
+}
+
+static json_t *device_json(const device_record *device) {
+    json_t *rows = json_array();
+    for (int i = 0; i < device->row_count; i++) {
+        rows = append(rows, row_json(device, &device->rows[i]));
+    }
+    const bool opened = device->result == SELFTEST_PASSED;
+    return json_pack(
+        "{s:s, s:s, s:o, s:o, s:b, s:o, s:o}", "device", device->label, "start_up",
+        selftest_result_name(device->result), "reason", message(device->reason), "repeat",
+        device->result == SELFTEST_FAILED ? repeat(device, NULL, NULL) : json_null(), "hung",
+        device->hung, "facts", opened ? facts_json(&device->facts) : json_null(), "kernels", rows);
+}
+
+bool selftest_print_json(const device_record *first, double seconds) {
+    json_t *devices = json_array();
+    for (const device_record *device = first; device; device = device->next) {
+        devices = append(devices, device_json(device));
+    }
+    const selftest_totals totals = selftest_add_up(first);
+    json_t *document =
+        json_pack("{s:i, s:s, s:s, s:b, s:f, s:o, s:o, s:o}", "schema", SCHEMA_VERSION, "anywarp",
+                  aw_version(), "build", aw_build_id, "passed", selftest_passed(&totals), "seconds",
+                  seconds, "kernels", counts_json(&totals.rows), "cases",
+                  counts_json(&totals.cases), "devices", devices);
+    const bool written =
+        document && json_dumpf(document, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(4)) == 0 &&
+        putchar('\n') != EOF;
+    json_decref(document);
+    return written || FAIL("cannot write the JSON");
+}

@@ -1,0 +1,21 @@
+/* The options of `anywarp selftest`. */
+#ifndef CLI_SELFTEST_OPTIONS_H
+#define CLI_SELFTEST_OPTIONS_H
+
+#include "base/kernel.h"
+
+typedef struct selftest_options {
+    aw_context_options device; /* AW_DEVICE_AUTO stands for every device */
+    const aw_kernel *kernel;   /* NULL for all */
+    int64_t only_case;         /* 0 for all */
+    int64_t seconds, timeout;
+    int64_t jobs; /* 0: as many as suit the machine */
+    bool json, verbose, help;
+} selftest_options;
+
+void selftest_print_usage(void);
+
+/* If it returns false, it has printed why. */
+bool selftest_parse_options(int argc, char **argv, selftest_options *options);
+
+#endif

@@ -1,0 +1,116 @@
+#include "report.h"
+
+#include "base/elements.h"
+#include "select/tuning.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+/* As it was started, and quoted for a shell if need be. */
+static void print_program(void) {
+    static const char plain[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-";
+    const char *name = program_invocation_name;
+    if (name[strspn(name, plain)] == '\0') {
+        printf("%s", name);
+        return;
+    }
+    putchar('\'');
+    for (; *name; name++) {
+        printf(*name == '\'' ? "'\\'%c" : "%c", *name);
+    }
+    putchar('\'');
+}
+
+static void print_failure(const device_record *device, const row_record *row,
+                          const failure_record *failure) {
+    printf("\nFAILED %s%s%s", device->label, row ? " " : "", row ? row->kernel->name : "");
+    if (failure && failure->where.number != 0) {
+        printf(": %s", failure->where.text);
+    }
+    printf("\n    %s\n  Repeat: ", failure ? failure->reason : device->reason);
+    print_program();
+    printf(" %s\n", selftest_repeat(device, row, failure).text);
+}
+
+/* The JSON has every one. */
+static void print_first_unmet_check(const library_record *library) {
+    for (aw_dtype dtype = AW_F32; dtype <= AW_BF16; dtype++) {
+        for (aw_vendor_skill skill = 0; skill < AW_SKILL_COUNT; skill++) {
+            const aw_finding *finding = &library->checked[dtype - AW_F32][skill];
+            if (finding->tried && finding->status != AW_OK) {
+                printf("           not used for %s in %s: %s\n", aw_skill_name(skill),
+                       aw_dtype_name(dtype), finding->reason);
+                break;
+            }
+        }
+    }
+}
+
+static void print_row(const row_record *row) {
+    const int64_t *cases = row->cases.of;
+    printf("  %-8s %-24s",
+           row->result == SELFTEST_FAILED ? "FAILED" : selftest_result_name(row->result),
+           row->kernel->name);
+    if (row->reason[0]) {
+        printf(" %s\n", row->reason);
+    } else {
+        printf(" %6lld %6lld %7lld %7lld %5lld %5.2f %7.1f\n", (long long)cases[SELFTEST_PASSED],
+               (long long)cases[SELFTEST_FAILED], (long long)cases[SELFTEST_SKIPPED],
+               (long long)cases[SELFTEST_NOT_RUN], (long long)row->model_cases, row->worst_error,
+               row->seconds);
+    }
+    print_first_unmet_check(&row->library);
+}
+
+static void print_device(const device_record *device) {
+    const aw_facts *facts = &device->facts;
+    if (device->result != SELFTEST_PASSED) {
+        printf("\n%s: %s, with its %d kernels: %s\n", device->label,
+               selftest_result_name(device->result), device->row_count, device->reason);
+        return;
+    }
+    printf("\n%s: %s\n", device->label, facts->name);
+    if (facts->matrix_fault[0]) {
+        printf("  Uses FMA in place of the matrix instruction: %s\n", facts->matrix_fault);
+    }
+    if (facts->shared_fault[0]) {
+        printf("  Uses %d KiB of shared memory: %s\n", facts->shared_bytes >> 10,
+               facts->shared_fault);
+    }
+    printf("  %-33s passed failed skipped not run model error seconds\n", "");
+    for (int i = 0; i < device->row_count; i++) {
+        print_row(&device->rows[i]);
+    }
+}
+
+static void print_counts(const char *what, const selftest_counts *counts) {
+    printf("%s %lld passed, %lld failed, %lld skipped, %lld not run\n", what,
+           (long long)counts->of[SELFTEST_PASSED], (long long)counts->of[SELFTEST_FAILED],
+           (long long)counts->of[SELFTEST_SKIPPED], (long long)counts->of[SELFTEST_NOT_RUN]);
+}
+
+void selftest_print_report(const device_record *first, double seconds) {
+    printf("anywarp %s, build %s\n", aw_version(), aw_build_id);
+    for (const device_record *device = first; device; device = device->next) {
+        print_device(device);
+    }
+    for (const device_record *device = first; device; device = device->next) {
+        if (device->result == SELFTEST_FAILED) {
+            print_failure(device, NULL, NULL);
+        }
+        for (const row_record *row = device->rows; row < device->rows + device->row_count; row++) {
+            for (int i = 0; i < row->failure_count; i++) {
+                print_failure(device, row, &row->failures[i]);
+            }
+        }
+    }
+    const selftest_totals totals = selftest_add_up(first);
+    putchar('\n');
+    print_counts("Kernels:", &totals.rows);
+    print_counts("Cases:  ", &totals.cases);
+    const bool failed = totals.rows.of[SELFTEST_FAILED] + totals.devices.of[SELFTEST_FAILED] > 0;
+    printf("%s in %.0f s\n",
+           selftest_passed(&totals) ? "Passed" : (failed ? "FAILED" : "Nothing ran"), seconds);
+}

@@ -1,0 +1,151 @@
+#include "schedule.h"
+
+#include "cases.h"
+#include "child.h"
+#include "child_process.h"
+#include "host_memory.h"
+#include "message.h"
+#include "row.h"
+#include "trial/stop.h"
+
+#include "base/sizes.h"
+
+#include <math.h>
+#include <sched.h>
+#include <stdio.h>
+
+/* What a job needs for the reference model's block in fp32, which the host holds twice. */
+static const int64_t host_bytes_a_job = INT64_C(8) << 30;
+static const int64_t device_bytes_a_job = INT64_C(6) << 30;
+
+static void inspect(void *device, int64_t step) {
+    (void)step;
+    selftest_inspect(device);
+}
+
+static void lose_device(void *argument, int64_t step, const child_end *end) {
+    (void)step;
+    device_record *device = argument;
+    device->result = SELFTEST_FAILED;
+    device->hung = end->fate == CHILD_HUNG;
+    snprintf(device->reason, sizeof device->reason, "while opening: %s", end->words);
+}
+
+void selftest_open_device(device_record *device, const selftest_options *options) {
+    print_diagnostic("opening %s", device->label);
+    child_run_jobs(&(child_job){.argument = device,
+                                .steps = 1,
+                                .seconds = (double)options->timeout,
+                                .run = inspect,
+                                .lost = lose_device},
+                   1);
+    for (row_record *row = device->rows; row < device->rows + device->row_count; row++) {
+        if (device->result != SELFTEST_PASSED) {
+            const bool absent = device->result == SELFTEST_SKIPPED;
+            row->result = absent ? SELFTEST_SKIPPED : SELFTEST_NOT_RUN;
+            snprintf(row->reason, sizeof row->reason, "its device %s",
+                     absent ? "is not here" : "did not open");
+        } else if (!row->kernel->vendor && /* only its child can ask a library */
+                   !selftest_is_usable(row->kernel, &device->facts, row->reason,
+                                       sizeof row->reason)) {
+            row->result = SELFTEST_SKIPPED;
+        }
+    }
+}
+
+/* Rows that run one after another: every `stride`th of the usable ones. */
+typedef struct lane {
+    const selftest_options *options;
+    device_record *device;
+    row_record **rows;
+    int64_t stride, steps, most_bytes;
+    double deadline, most_seconds; /* of all its rows, and of one */
+} lane;
+
+static row_record *row_at(const lane *self, int64_t step) {
+    return self->rows[step * self->stride];
+}
+
+static void run_step(void *argument, int64_t step) {
+    const lane *self = argument;
+    row_record *row = row_at(self, step);
+    child_retire(); /* no row inherits what another has done to the process */
+    if (self->device->hung) {
+        snprintf(row->reason, sizeof row->reason, "the device has hung");
+        return;
+    }
+    print_diagnostic("testing %s on %s", row->kernel->name, self->device->label);
+    const double share = (self->deadline - process_clock()) / (double)(self->steps - step);
+    selftest_run_row(&(row_job){.device = self->device,
+                                .row = row,
+                                .seconds = fmin(share, self->most_seconds),
+                                .most_bytes = self->most_bytes,
+                                .only_case = self->options->only_case,
+                                .verbose = self->options->verbose});
+}
+
+static void finish_step(void *argument, int64_t step, double seconds) {
+    row_at(argument, step)->seconds = seconds;
+}
+
+static void lose_step(void *argument, int64_t step, const child_end *end) {
+    const lane *self = argument;
+    row_record *row = row_at(self, step);
+    if (!row->stopped) {
+        row_record_fail(row, end->words, true);
+    }
+    self->device->hung |= end->fate == CHILD_HUNG && self->device->facts.kind == AW_DEVICE_GPU;
+}
+
+/* Most of a case's time is the host's. An Iluvatar card gets one row at a time, so that the row
+ * that hangs it is known. */
+static int64_t suitable_jobs(const aw_facts *facts, int64_t host_bytes) {
+    cpu_set_t allowed;
+    if (facts->corex || sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
+        return 1;
+    }
+    int64_t jobs = aw_min(CPU_COUNT(&allowed) * 3 / 4, host_bytes / host_bytes_a_job);
+    if (facts->kind == AW_DEVICE_GPU) {
+        jobs = aw_min(jobs, facts->memory_bytes / device_bytes_a_job);
+    }
+    return aw_min(aw_max(jobs, 1), SELFTEST_MAX_JOBS);
+}
+
+void selftest_run_device(device_record *device, const selftest_options *options, double seconds) {
+    row_record **usable = allocate_or_stop(device->row_count * (int64_t)sizeof(row_record *));
+    int64_t count = 0;
+    for (int i = 0; i < device->row_count; i++) {
+        if (device->rows[i].result == SELFTEST_NOT_RUN) {
+            usable[count++] = &device->rows[i];
+        }
+    }
+    const aw_facts *facts = &device->facts;
+    const int64_t host_bytes = find_host_memory_room("").bytes;
+    const int64_t jobs =
+        aw_min(options->jobs ? options->jobs : suitable_jobs(facts, host_bytes), count);
+    /* Beside the tensors there are their copies on the host, and a workspace on the device. */
+    const int64_t room = facts->kind == AW_DEVICE_GPU
+                             ? aw_min(host_bytes / 5 * 2, facts->memory_bytes / 5 * 3)
+                             : host_bytes / 4;
+    lane lanes[SELFTEST_MAX_JOBS];
+    child_job work[SELFTEST_MAX_JOBS];
+    for (int64_t i = 0; i < jobs; i++) {
+        const int64_t steps = aw_ceil_div(count - i, jobs);
+        lanes[i] = (lane){.options = options,
+                          .device = device,
+                          .rows = usable + i,
+                          .stride = jobs,
+                          .steps = steps,
+                          .most_bytes = room / jobs,
+                          .deadline = process_clock() + seconds,
+                          .most_seconds = fmin(seconds, 2 * seconds / (double)steps)};
+        work[i] = (child_job){.argument = &lanes[i],
+                              .steps = steps,
+                              .seconds = lanes[i].most_seconds + (double)options->timeout,
+                              .run = run_step,
+                              .done = finish_step,
+                              .lost = lose_step};
+    }
+    child_run_jobs(work, (int)jobs);
+    free(usable);
+}
