@@ -102,6 +102,9 @@ if(ANYWARP_CLI)
     target_include_directories(anywarp_cli SYSTEM PUBLIC ${JANSSON_INCLUDE_DIR})
     target_link_libraries(anywarp_cli PUBLIC anywarp_static ${JANSSON_LIBRARY} Threads::Threads m)
 
+    include(cmake/Embed.cmake)
+    anywarp_embed_texts(anywarp_cli cli/probe/embedded/inquiry.py cli/probe/embedded/trial.cu)
+
     # Only the header is needed here: the probe opens libelf at run time.
     include(CheckIncludeFile)
     check_include_file(gelf.h HAVE_LIBELF)

@@ -6,9 +6,7 @@
 #include <math.h>
 
 static void (*const planners[])(probe_plan *, const probe_options *) = {
-    plan_gpu,
-    plan_libraries,
-    plan_calls,
+    plan_gpu, plan_libraries, plan_calls, plan_headers, plan_cutlass, plan_compiler, plan_python,
 };
 
 static const struct {

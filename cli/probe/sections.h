@@ -48,5 +48,9 @@ void probe_add_task(probe_plan *plan, const probe_step *steps, int count, double
 void plan_gpu(probe_plan *plan, const probe_options *options);
 void plan_libraries(probe_plan *plan, const probe_options *options);
 void plan_calls(probe_plan *plan, const probe_options *options);
+void plan_headers(probe_plan *plan, const probe_options *options);
+void plan_cutlass(probe_plan *plan, const probe_options *options);
+void plan_compiler(probe_plan *plan, const probe_options *options);
+void plan_python(probe_plan *plan, const probe_options *options);
 
 #endif

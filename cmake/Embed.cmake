@@ -1,0 +1,13 @@
+# Adds each file to the target as a C string, named embedded_<name>_<extension>.
+function(anywarp_embed_texts target)
+    foreach(file IN LISTS ARGN)
+        get_filename_component(name ${file} NAME)
+        string(MAKE_C_IDENTIFIER embedded_${name} symbol)
+        file(READ ${file} bytes HEX)
+        string(REGEX REPLACE ".." "0x\\0," bytes "${bytes}")
+        set(source ${PROJECT_BINARY_DIR}/embedded/${symbol}.c)
+        file(GENERATE OUTPUT ${source} CONTENT "const char ${symbol}[] = {${bytes}0};\n")
+        target_sources(${target} PRIVATE ${source})
+        set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+    endforeach()
+endfunction()
