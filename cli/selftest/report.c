@@ -91,6 +91,25 @@ static void print_counts(const char *what, const selftest_counts *counts) {
            (long long)counts->of[SELFTEST_SKIPPED], (long long)counts->of[SELFTEST_NOT_RUN]);
 }
 
+/* It names the devices, so that a pass on the CPU alone is not taken for the GPU's. */
+static void print_verdict(const device_record *first, const selftest_totals *totals,
+                          double seconds) {
+    if (!selftest_passed(totals)) {
+        const bool failed =
+            totals->rows.of[SELFTEST_FAILED] + totals->devices.of[SELFTEST_FAILED] > 0;
+        printf("%s (%.0f s)\n", failed ? "FAILED" : "Nothing ran", seconds);
+        return;
+    }
+    const char *lead = "Passed on";
+    for (const device_record *device = first; device; device = device->next) {
+        if (device->result == SELFTEST_PASSED) {
+            printf("%s %s", lead, device->label);
+            lead = ",";
+        }
+    }
+    printf(" (%.0f s)\n", seconds);
+}
+
 void selftest_print_report(const device_record *first, double seconds) {
     printf("anywarp %s, build %s\n", aw_version(), aw_build_id);
     for (const device_record *device = first; device; device = device->next) {
@@ -110,7 +129,5 @@ void selftest_print_report(const device_record *first, double seconds) {
     putchar('\n');
     print_counts("Kernels:", &totals.rows);
     print_counts("Cases:  ", &totals.cases);
-    const bool failed = totals.rows.of[SELFTEST_FAILED] + totals.devices.of[SELFTEST_FAILED] > 0;
-    printf("%s in %.0f s\n",
-           selftest_passed(&totals) ? "Passed" : (failed ? "FAILED" : "Nothing ran"), seconds);
+    print_verdict(first, &totals, seconds);
 }

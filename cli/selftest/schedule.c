@@ -141,7 +141,7 @@ void selftest_run_device(device_record *device, const selftest_options *options,
                           .most_seconds = fmin(seconds, 2 * seconds / (double)steps)};
         work[i] = (child_job){.argument = &lanes[i],
                               .steps = steps,
-                              .seconds = lanes[i].most_seconds + (double)options->timeout,
+                              .seconds = ceil(lanes[i].most_seconds) + (double)options->timeout,
                               .run = run_step,
                               .done = finish_step,
                               .lost = lose_step};

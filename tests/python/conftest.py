@@ -11,6 +11,7 @@ from program import BINARY, anywarp  # noqa: E402
 from small_model import SmallModel  # noqa: E402
 
 FAKE_SDK = BINARY.parent / "tests/fake_driver/current"
+SIM_SDK = BINARY.parent / "sim"
 
 
 def pytest_sessionstart() -> None:
@@ -57,3 +58,10 @@ def fake_gpu() -> dict[str, str]:
     if "no GPU kernels" in opened.stderr:
         pytest.skip("this build has no GPU kernels")
     return env
+
+
+@pytest.fixture
+def simulated() -> dict[str, str]:
+    if not (SIM_SDK / "libcuda.so.1").is_file():
+        pytest.skip("the simulated SDK is not built")
+    return {"ANYWARP_SDK": str(SIM_SDK)}

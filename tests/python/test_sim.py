@@ -4,17 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from program import BINARY, anywarp, assert_one_line, report_of
+from program import anywarp, assert_one_line, report_of
 from small_model import SmallModel
-
-SDK = BINARY.parent / "sim"
-
-
-@pytest.fixture
-def simulated() -> dict[str, str]:
-    if not (SDK / "libcuda.so.1").is_file():
-        pytest.skip("the simulated SDK is not built")
-    return {"ANYWARP_SDK": str(SDK)}
 
 
 @pytest.mark.parametrize(("lanes", "card", "index"), [(32, "NVIDIA", 0), (64, "BI-V100", 3)])

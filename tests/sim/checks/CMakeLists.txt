@@ -76,6 +76,13 @@ foreach(lanes IN LISTS widths)
     anywarp_sim_plant(no_barrier ${lanes} WRONG "__syncthreads()" "(void)0")
 endforeach()
 
+# For the tests of `anywarp selftest`, which must outlive them.
+anywarp_sim_kernels(sim_planted_crash 64 SOURCES ${portable}/columns.cu
+                    PLANT "__syncthreads()" "__builtin_abort()")
+anywarp_sim_kernels(sim_planted_hang 64 SOURCES ${portable}/columns.cu
+                    PLANT "__syncthreads()" "while (true) __sync_synchronize()")
+add_dependencies(anywarp_tests sim_planted_crash sim_planted_hang)
+
 anywarp_sim_program(sim_cards_test cards_test.c sim_images sim_driver sim_cudart)
 target_compile_options(sim_cards_test PRIVATE -fPIC) # or it reads a copy of the driver's variables
 target_compile_definitions(sim_cards_test PRIVATE SIM_DRIVER="$<TARGET_FILE:sim_driver>"
