@@ -53,10 +53,13 @@ function(anywarp_launcher_library library)
     foreach(source IN LISTS sources)
         get_filename_component(name ${source} NAME_WE)
         set(object ${folder}/${name}.o)
+        set(compile ${given_COMPILE} -I${kernels} -I${PROJECT_BINARY_DIR} -c ${source} -o ${object})
+        if(name MATCHES "_trial$") # a compiler that rejects what is on trial must not end the build
+            set(compile ${compile} || ${compile} -DAW_WITHOUT_TRIAL)
+        endif()
         # The digest changes with any of the kernels' sources.
         add_custom_command(OUTPUT ${object}
-                           COMMAND ${given_COMPILE} -I${kernels} -I${PROJECT_BINARY_DIR}
-                                   -c ${source} -o ${object}
+                           COMMAND ${compile}
                            DEPENDS ${source} ${kernels_id_source}
                            COMMENT "Building the launcher's ${name}.cu"
                            VERBATIM)

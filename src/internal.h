@@ -36,6 +36,8 @@ aw_status aw_linear_kernel(const aw_context *context, const aw_linear_desc *desc
                            const aw_kernel **kernel);
 
 /* The problem that the choice of kernel would be made for. */
+aw_status aw_route_problem(const aw_route_desc *desc, aw_problem *problem);
+aw_status aw_grouped_problem(const aw_grouped_desc *desc, aw_problem *problem);
 aw_status aw_experts_problem(const aw_experts_desc *desc, aw_problem *problem);
 aw_status aw_moe_problem(const aw_moe_desc *desc, aw_problem *problem);
 aw_status aw_linear_problem(const aw_linear_desc *desc, aw_problem *problem);

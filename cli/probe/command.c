@@ -1,9 +1,11 @@
 /* `anywarp probe`: its command line, and the report as a whole. */
+#include "child_process.h"
 #include "commands.h"
 #include "message.h"
 #include "options.h"
 #include "plan.h"
 #include "text_report.h"
+#include "tiling.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -16,6 +18,9 @@ enum { SCHEMA_VERSION = 1, DEFAULT_SECONDS = 20 };
 
 typedef struct command_line {
     probe_options probe;
+    int64_t tiling[TILING_SIZES];
+    int tiling_sizes; /* 0 without --tiling */
+    int64_t lanes;    /* 0 for both 32 and 64 */
     bool json;
     bool help;
 } command_line;
@@ -31,6 +36,9 @@ static void print_help(void) {
            "  --no-compile     Leave out the compiler's tests\n"
            "  --no-python      Leave out Python\n"
            "  --timeout N      Seconds before a step counts as hung (default: %d)\n"
+           "  --tiling BM,BN,BK,WM,WN,WNITER,TM,TN,THREADS\n"
+           "                   Only say whether this warp tiling is legal. Needs no GPU\n"
+           "  --lanes N        The warp width for --tiling (default: both 32 and 64)\n"
            "  --json           Print the report as JSON\n\n"
            "The exit status is 0 whatever the report says.\n",
            DEFAULT_SECONDS);
@@ -58,6 +66,13 @@ static bool parse_option(int code, command_line *line) {
         return true;
     case 'p':
         return parse_path("--python", optarg, &probe->python);
+    case 'T':
+        return parse_integer_list("--tiling", optarg, 1, 1024, line->tiling, TILING_SIZES,
+                                  &line->tiling_sizes) &&
+               (line->tiling_sizes == TILING_SIZES ||
+                FAIL("--tiling takes BM,BN,BK,WM,WN,WNITER,TM,TN,THREADS, not '%s'", optarg));
+    case 'l':
+        return parse_integer("--lanes", optarg, 1, 1024, &line->lanes);
     case 't':
         if (!parse_integer("--timeout", optarg, 1, 86400, &seconds)) {
             return false;
@@ -78,7 +93,8 @@ static bool parse_command_line(int argc, char **argv, command_line *line) {
         {"sdk", required_argument, NULL, 's'},     {"device", required_argument, NULL, 'd'},
         {"exports", required_argument, NULL, 'e'}, {"python", required_argument, NULL, 'p'},
         {"timeout", required_argument, NULL, 't'}, {"no-compile", no_argument, NULL, 'C'},
-        {"no-python", no_argument, NULL, 'P'},     {"json", no_argument, NULL, 'j'},
+        {"no-python", no_argument, NULL, 'P'},     {"tiling", required_argument, NULL, 'T'},
+        {"lanes", required_argument, NULL, 'l'},   {"json", no_argument, NULL, 'j'},
         {"help", no_argument, NULL, 'h'},          {0},
     };
     for (int code; (code = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
@@ -89,6 +105,9 @@ static bool parse_command_line(int argc, char **argv, command_line *line) {
         if (!parse_option(code, line)) {
             return false;
         }
+    }
+    if (line->lanes && !line->tiling_sizes) {
+        return FAIL("--lanes is for --tiling");
     }
     return optind == argc ||
            FAIL("unexpected argument '%s'; see 'anywarp probe --help'", argv[optind]);
@@ -125,10 +144,13 @@ int probe_command(int argc, char **argv) {
     if (!settle_sdk(&line.probe)) {
         return EXIT_USAGE;
     }
-    json_t *sections = probe_run_sections(&line.probe);
+    const double start = process_clock();
+    json_t *sections = line.tiling_sizes ? judge_tiling(line.tiling, (int)line.lanes)
+                                         : probe_run_sections(&line.probe);
     json_t *report =
-        json_pack("{ss si ss so so}", "schema", "anywarp-probe", "schema_version", SCHEMA_VERSION,
-                  "anywarp", aw_version(), "sdk", json_text(line.probe.sdk), "sections", sections);
+        json_pack("{ss si ss so so so}", "schema", "anywarp-probe", "schema_version",
+                  SCHEMA_VERSION, "anywarp", aw_version(), "sdk", json_text(line.probe.sdk),
+                  "seconds", json_seconds(process_clock() - start), "sections", sections);
     if (line.json) {
         /* In ASCII, so that no control character reaches a terminal. */
         (void)json_dumpf(report, stdout,

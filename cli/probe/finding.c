@@ -83,6 +83,11 @@ void report_finding(const char *id, answer which, json_t *details, const char *f
     json_decref(text);
 }
 
+const char *string_at(const json_t *object, const char *key) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
 void print_plainly(FILE *to, const char *text, size_t length) {
     const unsigned char *c = (const unsigned char *)text;
     for (size_t i = 0; i < length; i++) {

@@ -29,6 +29,9 @@ json_t *make_finding(const char *id, answer which, json_t *details, const char *
 json_t *json_text(const char *bytes);
 json_t *json_textf(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* A string of a finding or a section; empty if it has none. */
+const char *string_at(const json_t *object, const char *key);
+
 /* Prints UTF-8 with '?' for each control character. */
 void print_plainly(FILE *to, const char *text, size_t length);
 

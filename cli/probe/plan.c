@@ -1,5 +1,6 @@
 #include "plan.h"
 
+#include "advice.h"
 #include "child.h"
 
 #include <assert.h>
@@ -36,7 +37,7 @@ struct probe_plan {
     int count;
 };
 
-static json_t *json_seconds(double seconds) { return json_real(round(seconds * 1e3) / 1e3); }
+json_t *json_seconds(double seconds) { return json_real(round(seconds * 1e3) / 1e3); }
 
 static void run_step(void *argument, int64_t step) {
     const task *t = argument;
@@ -117,5 +118,6 @@ json_t *probe_run_sections(const probe_options *options) {
     for (int section = 0; section < SECTION_COUNT; section++) {
         json_array_append_new(sections, gather_section(&plan, section));
     }
+    add_advice(sections);
     return sections;
 }

@@ -7,4 +7,7 @@
 /* The report's "sections": an array of SECTION_COUNT objects, as docs/probe.md describes them. */
 json_t *probe_run_sections(const probe_options *options);
 
+/* To the millisecond. */
+json_t *json_seconds(double seconds);
+
 #endif

@@ -6,23 +6,18 @@
 
 enum { ANSWER_WIDTH = 9, ID_WIDTH = 26, LINE_INDENT = 2 + ANSWER_WIDTH + 3 };
 
-static const char *field(const json_t *object, const char *key) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
-
 static void print_line(const char *text) {
     print_plainly(stdout, text, strlen(text));
     putchar('\n');
 }
 
 static void print_finding(const json_t *finding) {
-    const char *id = field(finding, "id");
+    const char *id = string_at(finding, "id");
     const int length = (int)strlen(id);
-    printf("  %-*s ", ANSWER_WIDTH, field(finding, "answer"));
+    printf("  %-*s ", ANSWER_WIDTH, string_at(finding, "answer"));
     print_plainly(stdout, id, (size_t)length);
     printf("%*s ", length < ID_WIDTH ? ID_WIDTH - length : 0, "");
-    print_line(field(finding, "text"));
+    print_line(string_at(finding, "text"));
     const json_t *lines = json_object_get(json_object_get(finding, "details"), "lines");
     for (size_t i = 0; i < json_array_size(lines); i++) {
         const char *line = json_string_value(json_array_get(lines, i));
@@ -35,7 +30,7 @@ void print_sections(const json_t *sections) {
     for (size_t i = 0; i < json_array_size(sections); i++) {
         const json_t *section = json_array_get(sections, i);
         const json_t *findings = json_object_get(section, "findings");
-        printf("%s%zu. %s\n", i ? "\n" : "", i + 1, field(section, "title"));
+        printf("%s%zu. %s\n", i ? "\n" : "", i + 1, string_at(section, "title"));
         for (size_t j = 0; j < json_array_size(findings); j++) {
             print_finding(json_array_get(findings, j));
         }

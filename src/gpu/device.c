@@ -103,7 +103,7 @@ static aw_status join_context(aw_gpu *gpu) {
     return AW_OK;
 }
 
-static aw_status set_up(aw_gpu *gpu, int index) {
+static aw_status set_up(aw_gpu *gpu, int index, bool checked) {
     const char *log = getenv("ANYWARP_LOG");
     gpu->log = log && log[0] && strcmp(log, "0") != 0;
     AW_TRY(aw_modules_present());
@@ -113,23 +113,32 @@ static aw_status set_up(aw_gpu *gpu, int index) {
     bool switched = false;
     AW_TRY(aw_gpu_enter(gpu, &switched));
     aw_status status = aw_modules_load(gpu);
-    if (status == AW_OK && gpu->launcher) {
+    if (status == AW_OK && gpu->launcher && checked) {
         status = aw_check_card(gpu);
     }
     aw_gpu_leave(gpu, switched);
     return status;
 }
 
-aw_status aw_gpu_open(const aw_context_options *options, void **device, aw_facts *facts) {
+static aw_status open_gpu(int index, bool checked, aw_gpu **opened) {
     aw_gpu *gpu = calloc(1, sizeof *gpu);
     if (!gpu) {
         return AW_FAIL(AW_OUT_OF_MEMORY, "no host memory for a GPU context");
     }
-    const aw_status status = set_up(gpu, options->device_index);
+    const aw_status status = set_up(gpu, index, checked);
     if (status != AW_OK) {
         aw_gpu_close(gpu);
         return status;
     }
+    *opened = gpu;
+    return AW_OK;
+}
+
+aw_status aw_gpu_open_unchecked(int index, aw_gpu **gpu) { return open_gpu(index, false, gpu); }
+
+aw_status aw_gpu_open(const aw_context_options *options, void **device, aw_facts *facts) {
+    aw_gpu *gpu = NULL;
+    AW_TRY(open_gpu(options->device_index, true, &gpu));
     *device = gpu;
     *facts = gpu->facts;
     return AW_OK;

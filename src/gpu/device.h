@@ -35,4 +35,7 @@ void aw_gpu_close(void *device);
 aw_status aw_gpu_enter(void *device, bool *switched);
 void aw_gpu_leave(void *device, bool switched);
 
+/* Without the start-up checks, so that the probe can watch a card that fails them. */
+aw_status aw_gpu_open_unchecked(int index, aw_gpu **gpu);
+
 #endif

@@ -99,6 +99,11 @@ static aw_status load_entry(aw_gpu *gpu, aw_entry entry, const char *path) {
         return AW_FAIL(AW_DEVICE_ERROR, "%s was built for warps of %d lanes, but %s has %d", path,
                        kernel->lanes, gpu->facts.name, gpu->facts.warp_lanes);
     }
+    /* Left for the runtime to load at their launch, so that a card may refuse them. */
+    if (entry == AW_ENTRY_try_double || entry == AW_ENTRY_try_syncwarp) {
+        gpu->kernels[entry] = kernel;
+        return AW_OK;
+    }
     int static_bytes = 0;
     int built_for = 0;
     AW_TRY(check(gpu, launcher->load(kernel->function, &static_bytes, &built_for), "load", symbol));

@@ -1,5 +1,6 @@
 /* aw_grouped: runs of rows, each with a weight of its own. */
 #include "base/descriptor.h"
+#include "internal.h"
 #include "ops/product.h"
 
 static aw_status read_grouped(const void *given, aw_call *call) {
@@ -37,6 +38,10 @@ static aw_status read_grouped(const void *given, aw_call *call) {
 aw_status aw_grouped_workspace_size(const aw_context *context, const aw_grouped_desc *desc,
                                     int64_t *bytes) {
     return aw_query_workspace(context, read_grouped, desc, bytes);
+}
+
+aw_status aw_grouped_problem(const aw_grouped_desc *desc, aw_problem *problem) {
+    return aw_query_problem(read_grouped, desc, problem);
 }
 
 aw_status aw_grouped(aw_context *context, const aw_grouped_desc *desc, void *workspace,

@@ -1,5 +1,6 @@
 /* aw_route: softmax and top-k. */
 #include "base/descriptor.h"
+#include "internal.h"
 #include "ops/call.h"
 
 #include <inttypes.h>
@@ -34,6 +35,10 @@ static aw_status read_route(const void *given, aw_call *call) {
     }
     call->effect = p->tokens == 0 || p->top_k == 0 ? AW_WRITES_NOTHING : AW_RUNS_KERNEL;
     return AW_OK;
+}
+
+aw_status aw_route_problem(const aw_route_desc *desc, aw_problem *problem) {
+    return aw_query_problem(read_route, desc, problem);
 }
 
 aw_status aw_route(aw_context *context, const aw_route_desc *desc, aw_stream stream) {

@@ -11,7 +11,13 @@ file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/portable/*.cu)
 foreach(source IN LISTS sources)
     get_filename_component(module ${source} NAME_WE)
     anywarp_add_test(wave64_${module} "${check};${source}" LABELS wave64)
+    if(module MATCHES "_trial$")
+        anywarp_add_test(wave64_${module}_left_out "${check};${source};-DAW_WITHOUT_TRIAL"
+                         LABELS wave64)
+    endif()
 endforeach()
+# The one kernel that must.
+set_tests_properties(wave64_double_trial PROPERTIES PASS_REGULAR_EXPRESSION "it uses double")
 
 function(anywarp_wave64_plant fault verdict)
     anywarp_add_test(wave64_planted_${fault}

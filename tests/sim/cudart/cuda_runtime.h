@@ -28,6 +28,7 @@ typedef struct cudaFuncAttributes {
 
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetLastError(void);
+cudaError_t cudaRuntimeGetVersion(int *version);
 cudaError_t cudaGetDevice(int *index);
 cudaError_t cudaSetDevice(int index);
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *function);

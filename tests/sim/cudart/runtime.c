@@ -60,6 +60,11 @@ cudaError_t cudaSetDevice(int index) {
     return noted(result);
 }
 
+cudaError_t cudaRuntimeGetVersion(int *version) {
+    *version = 10020;
+    return 0;
+}
+
 bool sim_runtime_is_on_another_device(void) {
     aw_cu_device device = 0;
     return cuCtxGetDevice(&device) == AW_CUDA_SUCCESS && device != current_device;

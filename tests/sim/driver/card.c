@@ -122,6 +122,14 @@ aw_cu_result cuDeviceGetAttribute(int *value, unsigned attribute, aw_cu_device d
         [AW_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE] = 256 << 10, /* small, since tests outgrow it */
         [AW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = card.architecture / 10,
         [AW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR] = card.architecture % 10,
+        [AW_CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK] = card.block_threads,
+        [AW_CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X] = INT32_MAX,
+        [AW_CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK] = card.corex ? 262144 : 65536,
+        [AW_CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE] = 1200000,
+        [AW_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH] = 4096,
+        [AW_CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR] = 2 * card.block_threads,
+        [AW_CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING] = !card.corex,
+        [AW_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR] = card.shared_bytes,
         [AW_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN] = card.shared_bytes,
     };
     if (attribute >= sizeof values / sizeof *values) {

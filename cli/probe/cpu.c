@@ -1,0 +1,92 @@
+#include "cpu.h"
+
+#include "message.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+const bench_device *need_cpu(const probe_step *step) {
+    static bench_device cpu;
+    if (cpu.context) {
+        return &cpu;
+    }
+    aw_context_options wanted = AW_INIT(aw_context_options);
+    wanted.device = AW_DEVICE_CPU;
+    if (bench_open(&wanted, &cpu) != AW_OK) {
+        report_finding(step->id, ANSWER_FAILED, NULL, "%s", aw_last_error());
+        return NULL;
+    }
+    return &cpu;
+}
+
+void report_cpu(const probe_options *options, const probe_step *step) {
+    (void)options;
+    const bench_device *cpu = need_cpu(step);
+    if (!cpu) {
+        return;
+    }
+    const aw_facts *facts = cpu->facts;
+    report_finding(step->id, ANSWER_OK,
+                   json_pack("{so si sI sI}", "name", json_text(facts->name), "threads",
+                             facts->processors, "memory_bytes", (json_int_t)facts->memory_bytes,
+                             "cache_bytes", (json_int_t)facts->cache_bytes),
+                   "%s: %d threads, %s, cache %s", facts->name, facts->processors,
+                   format_size((double)facts->memory_bytes).text,
+                   format_size((double)facts->cache_bytes).text);
+}
+
+/* The first processor's flags, which Linux lists only if programs may use them. Free it. */
+static char *read_flags(void) {
+    FILE *file = fopen("/proc/cpuinfo", "r");
+    char *line = NULL;
+    size_t capacity = 0;
+    bool found = false;
+    while (file && !found && getline(&line, &capacity, file) > 0) {
+        found = strncmp(line, "flags", 5) == 0 || strncmp(line, "Features", 8) == 0;
+    }
+    if (file) {
+        (void)fclose(file);
+    }
+    if (!found) {
+        free(line);
+    }
+    return found ? line : NULL;
+}
+
+static bool serves_products(const char *flag) {
+    static const char *const wanted[] = {
+        "sse2",        "sse4_2",      "avx",         "avx2",     "fma",      "f16c",
+        "avx512f",     "avx512bw",    "avx512_vnni", "avx_vnni", "amx_bf16", "amx_int8",
+        "avx512_bf16", "avx512_fp16", "asimd",       "asimdhp",  "asimddp",  "bf16",
+        "i8mm",        "sve",         "sve2",        "sme"};
+    for (size_t i = 0; i < sizeof wanted / sizeof *wanted; i++) {
+        if (strcmp(flag, wanted[i]) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void report_vector_extensions(const probe_options *options, const probe_step *step) {
+    (void)options;
+    char *flags = read_flags();
+    if (!flags) {
+        report_finding(step->id, ANSWER_NOT_TRIED, NULL, "/proc/cpuinfo lists no flags");
+        return;
+    }
+    json_t *found = json_array();
+    char text[512] = "";
+    char *rest = NULL;
+    for (char *flag = strtok_r(flags, " \t\n", &rest); flag;
+         flag = strtok_r(NULL, " \t\n", &rest)) {
+        if (serves_products(flag)) {
+            const size_t used = strlen(text);
+            (void)snprintf(text + used, sizeof text - used, "%s%s", used ? " " : "", flag);
+            json_array_append_new(found, json_string(flag));
+        }
+    }
+    report_finding(step->id, text[0] ? ANSWER_OK : ANSWER_ABSENT,
+                   json_pack("{so}", "extensions", found), "%s",
+                   text[0] ? text : "none that we know among the processor's flags");
+    free(flags);
+}

@@ -1,0 +1,15 @@
+/* What the driver and the runtime say of themselves and of each GPU. */
+#ifndef CLI_PROBE_DEVICES_H
+#define CLI_PROBE_DEVICES_H
+
+#include "sections.h"
+
+/* 0 without a working driver. */
+int count_gpus(void);
+
+void report_driver(const probe_options *options, const probe_step *step);
+void report_runtime(const probe_options *options, const probe_step *step);
+/* Their number, and then "device.gpu0" and so on. */
+void report_gpus(const probe_options *options, const probe_step *step);
+
+#endif
