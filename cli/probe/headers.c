@@ -154,7 +154,7 @@ static void survey_headers(const probe_options *options, const probe_step *step)
         report_finding(step->id, ANSWER_ABSENT,
                        json_pack("{so so so so}", "files", self.files, "declarations",
                                  self.declarations, "called", self.called, "lines", self.faults),
-                       "no %s in %s", self.patterns[0],
+                       "no %s in %s", self.ixformer ? "header" : self.patterns[0],
                        self.ixformer ? "the SDK's include/ixformer or a package named ixformer"
                                      : "the SDK's include folder");
         return;

@@ -75,8 +75,21 @@ static void descend(walk *self, const char *folder, int depth) {
     free(entries);
 }
 
+/* A link upwards would otherwise lead over the whole disk. */
+static void exclude_ancestors(walk *self, const char *root) {
+    char path[PATH_MAX];
+    if (!realpath(root, path)) {
+        return;
+    }
+    while (path[0] && strcmp(path, "/") != 0) {
+        *strrchr(path, '/') = '\0';
+        enter_once(self, path[0] ? path : "/");
+    }
+}
+
 bool walk_folder(const char *root, int depth, walk_visitor visit, void *state) {
     walk self = {.visit = visit, .state = state};
+    exclude_ancestors(&self, root);
     descend(&self, root, depth);
     tdestroy(self.entered, free);
     return self.entries <= MOST_ENTRIES;

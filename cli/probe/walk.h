@@ -8,8 +8,9 @@
 /* Returns whether to go into it, if it is a folder. */
 typedef bool (*walk_visitor)(const char *path, const char *name, bool folder, void *state);
 
-/* Visits what lies up to `depth` levels below root, in the order of the names. Follows links, and
- * enters each folder once. Returns false if there was too much, so that some was left out. */
+/* Visits what lies up to `depth` levels below root, in the order of the names. Follows links, but
+ * not to above root, and enters each folder once. Returns false if there was too much, so that some
+ * was left out. */
 bool walk_folder(const char *root, int depth, walk_visitor visit, void *state);
 
 /* The text of a regular file of up to 16 MiB, to be freed; or NULL, with the reason in *fault. */
