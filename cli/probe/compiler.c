@@ -66,38 +66,30 @@ static bool write_source(void) {
     return fclose(file) == 0 && written;
 }
 
-/* nvcc hands its arguments to a shell, so it sees other folders only through links of plain names.
- */
+/* nvcc hands its arguments to a shell, so it sees other folders through links of plain names.
+ * CUTLASS includes CuTe, which lies beside it. */
 static bool lay_out(const compiler *self, const char *cutlass) {
     return write_source() && symlink(self->sdk, "sdk") == 0 &&
-           (!cutlass || symlink(cutlass, "cutlass") == 0);
+           (!cutlass || (symlink(cutlass, "cutlass") == 0 && symlink("cutlass/..", "beside") == 0));
 }
 
 static bool build(const probe_options *options, const compiler *self, const trial *what,
                   const aw_facts *card, child_output *output) {
-    char target[PATH_MAX + 16];
-    const char *argv[32] = {self->file, "-std=c++17", what->macro,     "trial.cu",    "-o",
-                            "trial",    "-I.",        "-Isdk/include", "-Lsdk/lib64", "-Lsdk/lib"};
-    int count = 0;
-    while (argv[count]) {
-        count++;
-    }
-    if (self->corex) {
-        snprintf(target, sizeof target, "--cuda-path=%s", self->sdk);
-        const char *const flags[] = {target,
-                                     "--cuda-gpu-arch=ivcore10",
-                                     "--no-cuda-version-check",
-                                     "-D__ILUVATAR__",
-                                     "-O3",
-                                     "-lcudart"};
-        memcpy((void *)&argv[count], (const void *)flags, sizeof flags);
-        count += sizeof flags / sizeof flags[0];
-    } else if (card->compute_capability && !card->corex) {
+#define SHARED_WORDS                                                                               \
+    self->file, "-std=c++17", what->macro, "trial.cu", "-o", "trial", "-I.", "-Isdk/include",      \
+        "-Ibeside", "-Lsdk/lib64", "-Lsdk/lib"
+    char sdk[PATH_MAX + 16];
+    snprintf(sdk, sizeof sdk, "--cuda-path=%s", self->sdk);
+    const char *const of_corex[] = {
+        SHARED_WORDS,     sdk,   "--cuda-gpu-arch=ivcore10",  "--no-cuda-version-check",
+        "-D__ILUVATAR__", "-O3", "-Wl,-rpath-link,sdk/lib64", "-lcudart",
+        what->library,    NULL};
+    char target[32] = "-O3"; /* in its place, where nvcc is left to choose */
+    if (card->compute_capability && !card->corex) {
         snprintf(target, sizeof target, "-arch=sm_%d", card->compute_capability);
-        argv[count++] = target;
     }
-    argv[count] = what->library;
-    return child_run_program(argv, (const char *[]){"TMPDIR=.", NULL},
+    const char *const of_nvidia[] = {SHARED_WORDS, target, what->library, NULL};
+    return child_run_program(self->corex ? of_corex : of_nvidia, (const char *[]){"TMPDIR=.", NULL},
                              BUILD_PATIENCE * options->seconds, output);
 }
 

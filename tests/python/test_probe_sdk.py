@@ -322,11 +322,14 @@ def test_cutlass_is_found_among_loops_and_pipes(sdk: Path) -> None:
 
 
 @needs_toolkit
-def test_the_toolkit_builds_a_program_for_each_library(tmp_path: Path) -> None:
-    found = probe(TOOLKIT, compiler=True, TMPDIR=str(tmp_path))
-    for name in ("compiler.nvcc", "program.cublas", "program.cublaslt"):
+def test_the_toolkit_builds_a_program_for_each_library(sdk: Path) -> None:
+    include = write(sdk / "include/cutlass/cutlass.h", "#include <cuda_fp16.h>").parents[1]
+    write(include / "cutlass/numeric_types.h", "#include <cute/half.hpp>")
+    write(include / "cute/half.hpp", "namespace cutlass { typedef __half half_t; }")
+    found = probe(TOOLKIT, compiler=True, TMPDIR=str(sdk), CUTLASS_PATH=str(sdk))
+    for name in ("compiler.nvcc", "program.cublas", "program.cublaslt", "program.cutlass"):
         expect(found[name], "ok", "compiles")
-    assert not list(tmp_path.iterdir())
+    assert list(sdk.iterdir()) == [include]
 
 
 @pytest.mark.parametrize(
