@@ -117,3 +117,4 @@ add_test(NAME sim_corex_build COMMAND ${here}/corex_sdk/build.sh ${PROJECT_SOURC
 set_tests_properties(sim_corex_build PROPERTIES LABELS simulated_rows TIMEOUT 900)
 
 include(Defects.cmake)
+include(Probe.cmake)

@@ -55,6 +55,9 @@ libdir=$(echo prefix/lib*)
 runs build build/anywarp $product
 # shellcheck disable=SC2086
 runs "prefix/bin/../lib.*" prefix/bin/anywarp $product
+runs build build/anywarp probe --no-compile --no-python
+grep -q "absent *kernel.double *the compiler" output || fail "double is not left out: $(cat output)"
+grep -q "failed *kernel.syncwarp" output || fail "__syncwarp is not tried: $(cat output)"
 "${CC:-cc}" -Iprefix/include "$SIM_SOURCE/examples/moe.c" -L"$libdir" -lanywarp -o moe
 runs "$libdir" env LD_LIBRARY_PATH="$libdir" ./moe
 grep -qxF "y[1] = -0.474 3.705" output || fail "the example is wrong: $(cat output)"
