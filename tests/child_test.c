@@ -36,8 +36,7 @@ static void act(void *argument, int64_t step) {
         child_retire();
     } else if (letter == 'p') {
         puts("d\n[9, \"\"]");
-    }
-    while (letter == 'h') {
+    } else if (letter == 'h') {
         pause();
     }
 }

@@ -57,7 +57,7 @@ static void report_kernel(const bench_device *device, const probe_step *step, co
     static const aw_dtype types[] = {AW_F16, AW_BF16};
     json_t *details = json_pack("{ss}", "kernel", kernel);
     for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
-        check_report report;
+        check_report report = {0};
         if (!step_survives(step, multiply(device, kernel, types[i], &report))) {
             json_decref(details);
             return;

@@ -10,12 +10,18 @@
 #include "base/sizes.h"
 #include "base/status.h"
 
+#include <string.h>
+
 enum { ROUNDS = 7, LAUNCHES = 100, LAUNCH_BYTES = 16 };
 
 static aw_status time_read(const bench_device *device, void *pool, int64_t bytes,
                            double *microseconds) {
-    AW_TRY(aw_fill_random(device->context, pool, AW_F32, bytes / 4, 1, 1, device->stream));
-    AW_TRY(aw_stream_synchronize(device->context, device->stream));
+    if (bench_on_gpu(device)) {
+        AW_TRY(aw_fill_random(device->context, pool, AW_F32, bytes / 4, 1, 1, device->stream));
+        AW_TRY(aw_stream_synchronize(device->context, device->stream));
+    } else {
+        memset(pool, 1, (size_t)bytes); /* random values would take a few cores seconds */
+    }
     bench_reads reads = {device->context, pool, bytes, &bytes, 1};
     aw_recording *recording = NULL;
     AW_TRY(aw_record(device->context, device->stream, bench_enqueue_reads, &reads, &recording));
