@@ -31,10 +31,11 @@ static void print_help(void) {
            "  --sdk DIR        The CoreX SDK or CUDA toolkit (default: ANYWARP_SDK, or the usual\n"
            "                   places)\n"
            "  --device gpu:N   The GPU that runs the kernels (default: gpu:0)\n"
-           "  --exports TEXT   List the libraries' exports that match TEXT\n"
+           "  --exports TEXT   List the libraries' exports that hold TEXT, such as 'gemm|moe'\n"
            "  --python FILE    The Python interpreter to ask\n"
            "  --no-compile     Leave out the compiler's tests\n"
            "  --no-python      Leave out Python\n"
+           "  --sdk-only       Leave out the devices, their behaviour and the verdict\n"
            "  --timeout N      Seconds before a step counts as hung (default: %d)\n"
            "  --tiling BM,BN,BK,WM,WN,WNITER,TM,TN,THREADS\n"
            "                   Only say whether this warp tiling is legal. Needs no GPU\n"
@@ -82,6 +83,7 @@ static bool parse_option(int code, command_line *line) {
     default:
         probe->no_compile |= code == 'C';
         probe->no_python |= code == 'P';
+        probe->sdk_only |= code == 'S';
         line->json |= code == 'j';
         line->help |= code == 'h';
         return true;
@@ -90,12 +92,19 @@ static bool parse_option(int code, command_line *line) {
 
 static bool parse_command_line(int argc, char **argv, command_line *line) {
     static const struct option known[] = {
-        {"sdk", required_argument, NULL, 's'},     {"device", required_argument, NULL, 'd'},
-        {"exports", required_argument, NULL, 'e'}, {"python", required_argument, NULL, 'p'},
-        {"timeout", required_argument, NULL, 't'}, {"no-compile", no_argument, NULL, 'C'},
-        {"no-python", no_argument, NULL, 'P'},     {"tiling", required_argument, NULL, 'T'},
-        {"lanes", required_argument, NULL, 'l'},   {"json", no_argument, NULL, 'j'},
-        {"help", no_argument, NULL, 'h'},          {0},
+        {"sdk", required_argument, NULL, 's'},
+        {"device", required_argument, NULL, 'd'},
+        {"exports", required_argument, NULL, 'e'},
+        {"python", required_argument, NULL, 'p'},
+        {"timeout", required_argument, NULL, 't'},
+        {"no-compile", no_argument, NULL, 'C'},
+        {"no-python", no_argument, NULL, 'P'},
+        {"tiling", required_argument, NULL, 'T'},
+        {"lanes", required_argument, NULL, 'l'},
+        {"json", no_argument, NULL, 'j'},
+        {"sdk-only", no_argument, NULL, 'S'},
+        {"help", no_argument, NULL, 'h'},
+        {0},
     };
     for (int code; (code = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
         if (code == '?' || code == ':') {

@@ -41,7 +41,12 @@ json_t *json_seconds(double seconds) { return json_real(round(seconds * 1e3) / 1
 
 static void run_step(void *argument, int64_t step) {
     const task *t = argument;
-    t->steps[step].run(t->options, &t->steps[step]);
+    const probe_section section = t->steps[step].section;
+    if (t->options->sdk_only && (section < SECTION_LIBRARIES || section > SECTION_PYTHON)) {
+        report_finding(t->steps[step].id, ANSWER_NOT_TRIED, NULL, "left out by --sdk-only");
+    } else {
+        t->steps[step].run(t->options, &t->steps[step]);
+    }
 }
 
 static void keep_finding(void *argument, int64_t step, json_t *finding) {
@@ -118,6 +123,8 @@ json_t *probe_run_sections(const probe_options *options) {
     for (int section = 0; section < SECTION_COUNT; section++) {
         json_array_append_new(sections, gather_section(&plan, section));
     }
-    add_advice(sections);
+    if (!options->sdk_only) {
+        add_advice(sections);
+    }
     return sections;
 }

@@ -17,6 +17,7 @@ typedef struct probe_options {
     const char *python;  /* --python: the interpreter; NULL for the usual one */
     bool no_compile;
     bool no_python;
+    bool sdk_only;
     int32_t device_index; /* of the GPU that runs kernels and calls */
     double seconds;       /* --timeout, for each step */
 } probe_options;

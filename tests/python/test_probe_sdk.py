@@ -35,7 +35,8 @@ def probe(
     sdk: Path, *options: object, compiler: bool = False, cwd: Path | None = None, **env: str
 ) -> Findings:
     left_out = ["--no-compile"] * (not compiler) + ["--no-python"] * ("--python" not in options)
-    result = anywarp("probe", "--json", "--sdk", sdk, *left_out, *options, env=env, cwd=cwd)
+    arguments = ["--json", "--sdk-only", "--sdk", sdk, *left_out, *options]
+    result = anywarp("probe", *arguments, env=env, cwd=cwd)
     assert result.returncode == 0, result.stderr
     findings = [
         each for section in json.loads(result.stdout)["sections"] for each in section["findings"]
@@ -163,6 +164,7 @@ def test_an_empty_sdk_has_nothing_and_little_is_tried(sdk: Path) -> None:
         expect(found[name], "absent", "SDK")
     for name in [*CALLS, "program.cublas", "python.torch"]:
         expect(found[name], "not tried", " ")
+    expect(found["cpu.bandwidth"], "not tried", "--sdk-only")
 
 
 def test_exports_are_counted_and_filtered(sdk: Path) -> None:
@@ -365,7 +367,7 @@ def wait_for(condition: Callable[[], object]) -> None:
 
 def test_the_temporary_folder_is_private_and_goes_when_the_probe_is_killed(tmp_path: Path) -> None:
     script(tmp_path / "bin/nvcc", '[ "$1" = --version ] || { touch started; exec sleep 60; }')
-    command = [BINARY, "probe", "--sdk", tmp_path, "--no-python"]
+    command = [BINARY, "probe", "--sdk", tmp_path, "--sdk-only", "--no-python"]
     env = {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as process:
         wait_for(lambda: list(tmp_path.glob("anywarp-*/started")))
