@@ -89,12 +89,21 @@ set_target_properties(anywarp_shared PROPERTIES VERSION ${PROJECT_VERSION}
 
 if(ANYWARP_CLI)
     find_path(JANSSON_INCLUDE_DIR jansson.h)
+    if(SKBUILD) # a wheel must run where Jansson is not installed
+        find_library(JANSSON_LIBRARY libjansson.a)
+    endif()
     find_library(JANSSON_LIBRARY jansson)
     if(NOT JANSSON_INCLUDE_DIR OR NOT JANSSON_LIBRARY)
-        message(FATAL_ERROR "The anywarp command needs Jansson (libjansson-dev). "
-                            "Install it, or build only the library with -DANYWARP_CLI=OFF.")
+        if(NOT SKBUILD)
+            message(FATAL_ERROR "The anywarp command needs Jansson (libjansson-dev). "
+                                "Install it, or build only the library with -DANYWARP_CLI=OFF.")
+        endif()
+        message(WARNING "anywarp: left out the command, which needs Jansson (libjansson-dev)")
+        set(ANYWARP_CLI OFF)
     endif()
+endif()
 
+if(ANYWARP_CLI)
     # Everything but main(), so that the tests can link it too.
     file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c)
     list(REMOVE_ITEM cli_sources ${PROJECT_SOURCE_DIR}/cli/main.c)
@@ -123,7 +132,12 @@ if(ANYWARP_CLI)
     add_dependencies(anywarp_programs anywarp anywarp_shared)
 endif()
 
-include(cmake/Install.cmake)
+if(NOT ANYWARP_SANITIZE) # Python could not load it
+    include(cmake/Python.cmake)
+endif()
+if(NOT SKBUILD)
+    include(cmake/Install.cmake)
+endif()
 
 if(ANYWARP_TESTS AND ANYWARP_CLI)
     enable_testing()

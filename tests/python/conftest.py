@@ -1,6 +1,12 @@
-"""Fixtures that the tests share."""
+"""Fixtures that the tests share.
+
+`import anywarp` needs no install, here or in a process that a test starts: its source comes from
+python/, and its compiled part from python/ in the build folder, which is the folder of ANYWARP_BIN.
+The target anywarp_programs builds both that and the command.
+"""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +18,12 @@ from small_model import SmallModel  # noqa: E402
 
 FAKE_SDK = BINARY.parent / "tests/fake_driver/current"
 SIM_SDK = BINARY.parent / "sim"
+
+PACKAGE_FOLDERS = [str(Path(__file__).parents[2] / "python"), str(BINARY.parent / "python")]
+sys.path[:0] = PACKAGE_FOLDERS
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [*PACKAGE_FOLDERS, os.environ.get("PYTHONPATH")])
+)
 
 
 def pytest_sessionstart() -> None:

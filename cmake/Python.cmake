@@ -1,0 +1,65 @@
+# The compiled part of the Python package: the extension and a copy of the library, in
+# python/anywarp of the build folder. Under pip, it also says what goes into the wheel.
+
+if(NOT Python_EXECUTABLE)
+    find_program(Python_EXECUTABLE python3)
+endif()
+execute_process(COMMAND "${Python_EXECUTABLE}" -c
+                        "import sys, sysconfig\nif sys.version_info >= (3, 10): print(sysconfig.get_path('include'))"
+                OUTPUT_VARIABLE python_headers OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT EXISTS "${python_headers}/Python.h")
+    set(need "the headers of Python 3.10 or later (python3-dev, or python3-devel)")
+    if(SKBUILD)
+        message(FATAL_ERROR "anywarp: the Python package needs ${need}")
+    endif()
+    message(STATUS "anywarp: left out the Python package, which needs ${need}")
+    return()
+endif()
+
+set(package ${PROJECT_BINARY_DIR}/python/anywarp)
+file(GLOB extension_sources CONFIGURE_DEPENDS python/native/*.c)
+add_library(anywarp_extension MODULE ${extension_sources})
+target_include_directories(anywarp_extension SYSTEM PRIVATE ${python_headers})
+target_compile_definitions(anywarp_extension PRIVATE Py_LIMITED_API=0x030A0000)
+target_link_libraries(anywarp_extension PRIVATE anywarp_shared Threads::Threads)
+set_target_properties(anywarp_extension PROPERTIES
+                      PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so C_VISIBILITY_PRESET hidden
+                      LIBRARY_OUTPUT_DIRECTORY ${package}
+                      BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+
+# A wheel holds no links, so the library's file takes the name that the loader asks for.
+set(package_library ${package}/libanywarp.so.${PROJECT_VERSION_MAJOR})
+add_custom_command(OUTPUT ${package_library}
+                   COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:anywarp_shared> ${package_library}
+                   DEPENDS anywarp_shared
+                   VERBATIM)
+add_custom_target(anywarp_python ALL DEPENDS ${package_library})
+add_dependencies(anywarp_python anywarp_extension)
+if(corex_launcher) # the library looks for it in its own folder
+    file(MAKE_DIRECTORY ${package})
+    file(CREATE_LINK ${corex_launcher} ${package}/libanywarp_corex.so SYMBOLIC)
+endif()
+if(ANYWARP_CLI)
+    add_dependencies(anywarp_programs anywarp_python)
+endif()
+
+if(NOT SKBUILD)
+    return()
+endif()
+
+install(TARGETS anywarp_extension DESTINATION anywarp)
+install(PROGRAMS ${package_library} ${corex_launcher} DESTINATION anywarp)
+if(NOT ANYWARP_CLI)
+    install(PROGRAMS python/without_command.sh DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME anywarp)
+    return()
+endif()
+install(TARGETS anywarp DESTINATION ${SKBUILD_SCRIPTS_DIR})
+if(corex_launcher)
+    install(FILES ${corex_launcher} DESTINATION ${SKBUILD_DATA_DIR}/${CMAKE_INSTALL_LIBDIR})
+endif()
+if(NOT JANSSON_LIBRARY MATCHES "\\.a$")
+    message(WARNING "anywarp: there is no libjansson.a, so the wheel's command will need Jansson")
+elseif(EXISTS /usr/share/doc/libjansson-dev/copyright)
+    install(FILES /usr/share/doc/libjansson-dev/copyright
+            DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME JANSSON)
+endif()

@@ -1,0 +1,86 @@
+"""Checks that name a wrong argument as the caller knows it. torch.compile traces them too."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from anywarp._torch import is_compiling
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def _check_memory(name: str, tensor: Tensor) -> None:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{name} is a {kind} tensor, but must be a dense one")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA device")
+    if is_fake(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, which has no memory of its own")
+    if tensor.numel() > 0 and not torch.jit.is_tracing():
+        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+        needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+        if (held := tensor.untyped_storage().nbytes()) < needed:
+            raise ValueError(f"{name} needs {needed} bytes, but its storage holds {held}")
+
+
+def check_tensor(
+    name: str, tensor: object, dtypes: Sequence[torch.dtype], beside: Tensor | None = None
+) -> None:
+    """`beside` is a tensor whose device it must share."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if not is_compiling():
+        _check_memory(name, tensor)
+    if tensor.dtype not in dtypes:
+        allowed = " or ".join(map(str, dict.fromkeys(dtypes)))
+        raise TypeError(f"{name} is {tensor.dtype}, but must be {allowed}")
+    if beside is not None and tensor.device != beside.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the others are on {beside.device}")
+
+
+def check_weight(name: str, weight: Tensor, x: Tensor) -> None:
+    """Every weight matrix passes through here. x is what it multiplies."""
+    check_tensor(name, weight, (x.dtype,), x)
+
+
+def check_shape(name: str, tensor: Tensor, shape: Sequence[int | str]) -> None:
+    """A letter stands for any size."""
+    fits = tensor.dim() == len(shape)
+    for size, wanted in zip(tensor.shape, shape):
+        fits = fits and (isinstance(wanted, str) or size == wanted)
+    if not fits:
+        wanted = ", ".join(map(str, shape))
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have [{wanted}]")
+
+
+def check_rows(name: str, tensor: Tensor) -> None:
+    check_tensor(name, tensor, FLOATS)
+    if tensor.dim() == 0:
+        raise ValueError(f"{name} has no dimensions, but needs at least one")
+
+
+def check_kind(name: str, value: object, kinds: tuple[type, ...]) -> None:
+    if not isinstance(value, kinds):
+        raise TypeError(f"{name} must be {kinds[0].__name__}, not {type(value).__name__}")
+
+
+def check_output(name: str, out: Tensor, shape: Sequence[int]) -> None:
+    """Resizes one without elements, as PyTorch does."""
+    if out.numel() == 0 and list(out.shape) != list(shape):
+        out.resize_(shape)
+    check_shape(name, out, shape)
+    if is_compiling() or out.numel() == 0:
+        return
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} is an inference tensor, and inference mode is off")
+    reach = 0
+    for step, size in sorted(zip(out.stride(), out.shape)):
+        if size > 1 and step <= reach:
+            raise ValueError(f"{name} has strides {out.stride()}, so its elements may overlap")
+        reach += (size - 1) * step

@@ -1,0 +1,271 @@
+"""Routing, the experts, and the whole block. The functions are built like those of _products."""
+
+import operator
+
+import torch
+from torch import Tensor
+
+from anywarp import _native, _ops  # noqa: F401 (defines the operators)
+from anywarp._checks import (
+    FLOATS,
+    INTEGERS,
+    check_kind,
+    check_output,
+    check_rows,
+    check_shape,
+    check_tensor,
+    check_weight,
+)
+from anywarp._torch import autocast_dtype, is_compiling
+
+_SHARED = ("shared_gate_proj", "shared_up_proj", "shared_down_proj")
+_WEIGHTS = ("router", "w1", "w2", *_SHARED, "shared_gate")
+_weights_in = operator.itemgetter(*_WEIGHTS)
+
+
+def _flatten(x: Tensor) -> Tensor:
+    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+
+
+def _check_top_k(top_k: int, experts: int, renormalize: bool) -> None:
+    check_kind("top_k", top_k, (int, torch.SymInt))
+    check_kind("renormalize", renormalize, (bool, int))
+    if top_k < 0 or top_k > experts:
+        raise ValueError(f"top_k is {top_k}, but must be from 0 to {experts}, the experts' count")
+
+
+def _check_experts(x: Tensor, w1: Tensor, w2: Tensor, expert_map: Tensor | None) -> int:
+    """Gives the count of experts that the router knows."""
+    check_weight("w1", w1, x)
+    check_weight("w2", w2, x)
+    check_shape("w1", w1, ["E", "2I", x.shape[-1]])
+    if w1.shape[1] % 2 != 0:
+        raise ValueError(f"w1 has {w1.shape[1]} rows, but needs as many gate rows as up rows")
+    check_shape("w2", w2, [w1.shape[0], x.shape[-1], w1.shape[1] // 2])
+    if expert_map is None:
+        return w1.shape[0]
+    check_tensor("expert_map", expert_map, INTEGERS, x)
+    check_shape("expert_map", expert_map, ["G"])
+    return expert_map.shape[0]
+
+
+def _tokens_for(hidden_states: Tensor, w1: Tensor) -> Tensor:
+    """Under autocast they take the weights' type: casting every expert would dwarf the call."""
+    check_rows("hidden_states", hidden_states)
+    if autocast_dtype(hidden_states) is None:
+        return _flatten(hidden_states)
+    check_tensor("w1", w1, FLOATS, hidden_states)
+    return _flatten(hidden_states).to(w1.dtype)
+
+
+def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
+    """Takes each token's softmax in fp32, and keeps its top_k largest, largest first.
+
+    Args:
+        logits: [..., E], in bf16, fp16 or fp32.
+        top_k: at most E. The lowest id wins a tie.
+        renormalize: divides the kept weights by their sum.
+
+    Returns:
+        The weights in fp32 and the ids in int32, each [..., top_k].
+    """
+    if not is_compiling():
+        routes = _native.route(logits, top_k, renormalize, False)
+        if routes is not None:
+            return routes
+    check_rows("logits", logits)
+    _check_top_k(top_k, logits.shape[-1], renormalize)
+    weights, ids = torch.ops.anywarp.route(_flatten(logits), top_k, bool(renormalize))
+    shape = [*logits.shape[:-1], top_k]
+    return weights.view(shape), ids.view(shape)
+
+
+def fused_experts(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    inplace: bool = False,
+    *,
+    activation: str = "silu",
+    global_num_experts: int = -1,
+    expert_map: Tensor | None = None,
+) -> Tensor:
+    """Sums topk_weights * w2[e] (silu(gate[e] x) * up[e] x) over each token's routes, like vLLM's.
+
+    Args:
+        hidden_states: [..., H], T tokens in bf16, fp16 or fp32.
+        w1: [E, 2I, H], of the same type, with the I gate rows first.
+        w2: [E, H, I].
+        topk_weights: [T, k] or [..., k], floating.
+        topk_ids: of that shape, int32 or int64. An id that names no expert here adds nothing.
+        inplace: overwrites hidden_states, and returns it.
+        activation: only "silu".
+        global_num_experts: -1, or the length of expert_map, or without one E.
+        expert_map: [G], int32 or int64: each id's index in w1 and w2, or -1.
+    """
+    # Newer versions of vLLM pass an enum.
+    if activation != "silu" and getattr(activation, "value", None) != "silu":
+        raise ValueError(f"activation is {activation!r}, but must be 'silu'")
+    if not is_compiling():
+        out = hidden_states if inplace else None
+        y = _native.experts(
+            hidden_states,
+            w1,
+            w2,
+            topk_weights,
+            topk_ids,
+            expert_map,
+            global_num_experts,
+            out,
+            False,
+        )
+        if y is not None:
+            return y
+    x = _tokens_for(hidden_states, w1)
+    experts = _check_experts(x, w1, w2, expert_map)
+    check_kind("global_num_experts", global_num_experts, (int, torch.SymInt))
+    if global_num_experts != -1 and global_num_experts != experts:
+        source = "w1" if expert_map is None else "expert_map"
+        raise ValueError(f"global_num_experts is {global_num_experts}, but {source} has {experts}")
+    check_tensor("topk_ids", topk_ids, INTEGERS, x)
+    check_tensor("topk_weights", topk_weights, FLOATS, x)
+    leading = hidden_states.shape[:-1] if topk_ids.dim() == hidden_states.dim() else x.shape[:1]
+    check_shape("topk_ids", topk_ids, [*leading, "k"])
+    check_shape("topk_weights", topk_weights, topk_ids.shape)
+    if inplace:
+        check_output("hidden_states", hidden_states, hidden_states.shape)
+    weights = topk_weights if topk_weights.dtype == x.dtype else topk_weights.float()
+    result: Tensor = torch.ops.anywarp.fused_experts(
+        x, w1, w2, _flatten(weights), _flatten(topk_ids), expert_map
+    ).view(hidden_states.shape)
+    return hidden_states.copy_(result) if inplace else result
+
+
+class MoE(torch.nn.Module):
+    """A whole block: the router, its routed experts and an optional shared expert.
+
+    It maps hidden states [..., H] to that shape. The router's logits are fp32. The weights become
+    its parameters without a copy, and all have the type of the hidden states.
+
+    The weights are constant: a kernel may read them before the one before it has ended. Replacing
+    one or writing it in place is noticed, and safe. Only after a write that PyTorch does not count
+    (through `.data`, or to an inference tensor) must you synchronise before the next call.
+
+    Args:
+        router: [G, H].
+        w1: [E, 2I, H], with the I gate rows first.
+        w2: [E, H, I].
+        top_k: the experts that each token takes.
+        renormalize: divides a token's top_k weights by their sum.
+        shared_gate_proj: [S, H]. The shared expert needs this and the next two.
+        shared_up_proj: [S, H].
+        shared_down_proj: [H, S].
+        shared_gate: [1, H]. The shared expert's output is scaled by sigmoid(x shared_gate^T).
+        expert_map: [G], int32 or int64: each id's index in w1 and w2, or -1. Without it G is E.
+    """
+
+    router: Tensor
+    w1: Tensor
+    w2: Tensor
+    shared_gate_proj: Tensor | None
+    shared_up_proj: Tensor | None
+    shared_down_proj: Tensor | None
+    shared_gate: Tensor | None
+    expert_map: Tensor | None
+
+    def __init__(
+        self,
+        router: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        top_k: int,
+        *,
+        renormalize: bool = True,
+        shared_gate_proj: Tensor | None = None,
+        shared_up_proj: Tensor | None = None,
+        shared_down_proj: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+        expert_map: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        weights = (router, w1, w2, shared_gate_proj, shared_up_proj, shared_down_proj, shared_gate)
+        check_tensor("router", router, FLOATS)
+        check_shape("router", router, ["G", "H"])
+        _check_block(router, *weights, expert_map)
+        _check_top_k(top_k, router.shape[0], renormalize)
+        for name, weight in zip(_WEIGHTS, weights):
+            if weight is not None and not isinstance(weight, torch.nn.Parameter):
+                weight = torch.nn.Parameter(weight, weight.requires_grad)
+            self.register_parameter(name, weight)
+        self.register_buffer("expert_map", expert_map)
+        self.top_k = int(top_k)
+        self.renormalize = bool(renormalize)
+        self._seen_weights = bytearray(8)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        # Module's own look-up of eight attributes takes as long as a launch. A parametrisation
+        # moves a weight out of the dictionary.
+        if not is_compiling() and len(self._parameters) == len(_WEIGHTS):
+            y = _native.moe(
+                hidden_states,
+                *_weights_in(self._parameters),
+                self._buffers["expert_map"],
+                self.top_k,
+                self.renormalize,
+                self._seen_weights,
+                False,
+            )
+            if y is not None:
+                return y
+        tensors = (
+            self.router,
+            self.w1,
+            self.w2,
+            self.shared_gate_proj,
+            self.shared_up_proj,
+            self.shared_down_proj,
+            self.shared_gate,
+            self.expert_map,
+        )
+        x = _tokens_for(hidden_states, tensors[1])
+        check_tensor("hidden_states", x, (tensors[1].dtype,), tensors[1])
+        check_shape("hidden_states", x, ["T", tensors[1].shape[-1]])
+        _check_block(x, *tensors)
+        _check_top_k(self.top_k, tensors[0].shape[0], self.renormalize)
+        result: Tensor = torch.ops.anywarp.moe(x, *tensors, self.top_k, self.renormalize)
+        return result.view(hidden_states.shape)
+
+    def extra_repr(self) -> str:
+        experts, hidden, width = self.w2.shape
+        shared = 0 if self.shared_up_proj is None else self.shared_up_proj.shape[0]
+        return f"{hidden=}, {experts=}, {width=}, top_k={self.top_k}, {shared=}"
+
+
+def _check_block(
+    x: Tensor,
+    router: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    gate_proj: Tensor | None,
+    up_proj: Tensor | None,
+    down_proj: Tensor | None,
+    gate: Tensor | None,
+    expert_map: Tensor | None,
+) -> None:
+    hidden = x.shape[-1]
+    check_weight("router", router, x)
+    check_shape("router", router, [_check_experts(x, w1, w2, expert_map), hidden])
+    if gate_proj is None and up_proj is None and down_proj is None and gate is None:
+        return
+    if gate_proj is None or up_proj is None or down_proj is None:
+        raise ValueError(f"a shared expert needs all of {', '.join(_SHARED)}")
+    for name, weight in zip(_SHARED, (gate_proj, up_proj, down_proj)):
+        check_weight(name, weight, x)
+    check_shape("shared_gate_proj", gate_proj, ["S", hidden])
+    check_shape("shared_up_proj", up_proj, gate_proj.shape)
+    check_shape("shared_down_proj", down_proj, [hidden, gate_proj.shape[0]])
+    if gate is not None:
+        check_weight("shared_gate", gate, x)
+        check_shape("shared_gate", gate, [1, hidden])

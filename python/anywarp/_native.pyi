@@ -1,0 +1,46 @@
+# Each function gives None if it declines a call that is not `dispatched`: see native/call.h.
+
+from torch import Tensor
+
+version: str
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+    activation: int,
+    dispatched: bool,
+    /,
+) -> Tensor | None: ...
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor | None,
+    transa: bool,
+    transb: bool,
+    alpha: float,
+    beta: float,
+    dispatched: bool,
+    /,
+) -> Tensor | None: ...
+def grouped(x: Tensor, weight: Tensor, offsets: Tensor, dispatched: bool, /) -> Tensor | None: ...
+def route(
+    logits: Tensor, top_k: int, renormalize: bool, dispatched: bool, /
+) -> tuple[Tensor, Tensor] | None: ...
+def experts(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    expert_count: int,
+    out: Tensor | None,
+    dispatched: bool,
+    /,
+) -> Tensor | None: ...
+
+# x; the router, gate_up, down, the shared expert's three and its gate; expert_map, top_k,
+# renormalize; a bytearray of 8 that is kept from call to call, or None; dispatched.
+def moe(*arguments: object) -> Tensor | None: ...

@@ -1,0 +1,155 @@
+"""The operators torch.ops.anywarp.*, through which autograd, tracers and compilers see a call.
+
+None changes its arguments, and the public functions have checked those.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anywarp import _native
+from anywarp._torch import forward_ad
+
+_library = torch.library.Library("anywarp", "FRAGMENT")
+_INFERENCE_ONLY = (
+    "anywarp is for inference only, and computes no gradients: detach its results, or train with "
+    "PyTorch's own layers"
+)
+
+
+class _InferenceOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operator: Any, *arguments: Any) -> Any:
+        ctx.forms = [(a.shape, a.dtype) if isinstance(a, Tensor) else None for a in arguments]
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        # torch.compile traces this before the forward pass runs, so an operator does the raising.
+        return None, *(
+            torch.ops.anywarp.no_gradient(gradients[0], *form) if needed else None
+            for form, needed in zip(ctx.forms, ctx.needs_input_grad[1:])
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise RuntimeError(_INFERENCE_ONLY)
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """`fake` makes empty results, with the shapes and strides that `run` gives them."""
+    name = schema.partition("(")[0]
+    _library.define(schema)
+    operator = getattr(torch.ops.anywarp, name).default
+
+    def with_autograd(*arguments: Any) -> Any:
+        tracked = any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
+        if (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+            return _InferenceOnly.apply(operator, *arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    for key, kernel in {"CPU": run, "CUDA": run, "Meta": fake, "Autograd": with_autograd}.items():
+        _library.impl(name, kernel, key)
+
+
+def _refuse_gradient(*_: object) -> Tensor:
+    raise RuntimeError(_INFERENCE_ONLY)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def _fake_linear(x: Tensor, weight: Tensor, bias: object, activation: int, dtype: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int, dtype: Any) -> Tensor:
+    y = _fake_linear(x, weight, bias, activation, dtype)
+    _native.linear(_rows(x), weight, bias, _rows(y), activation, True)
+    return y
+
+
+def _batches(operands: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    """Views of three dimensions that cover the operands, which have the same leading sizes."""
+    leading = operands[0].shape[:-2]
+    try:
+        return [[t.view(leading.numel(), *t.shape[-2:]) for t in operands]]
+    except RuntimeError:
+        # Reshaping would copy a broadcast weight, so each batch runs along the longest dimension.
+        ranges: list[Sequence[int | slice]] = [range(size) for size in leading]
+        ranges[leading.index(max(leading))] = [slice(None)]
+        return [[t[index] for t in operands] for index in itertools.product(*ranges)]
+
+
+def _fake_matmul(a: Tensor, b: Tensor, c: object, alpha: float, beta: float, dtype: Any) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=dtype)
+
+
+def _matmul(
+    a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, dtype: Any
+) -> Tensor:
+    """b is one matrix, or has the leading sizes of a."""
+    y = _fake_matmul(a, b, c, alpha, beta, dtype)
+    if c is not None:
+        y.copy_(c)
+    for left, right, out in [(_rows(a), b, _rows(y))] if b.dim() == 2 else _batches((a, b, y)):
+        _native.matmul(left, right, out, False, False, alpha, beta, True)
+    return y
+
+
+def _fake_route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    shape = (logits.shape[0], top_k)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+def _fake_like(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+define(
+    "no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _refuse_gradient,
+    lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)
+define(
+    "linear(Tensor x, Tensor weight, Tensor? bias, int activation, ScalarType dtype) -> Tensor",
+    _linear,
+    _fake_linear,
+)
+define(
+    "matmul(Tensor a, Tensor b, Tensor? c, float alpha, float beta, ScalarType dtype) -> Tensor",
+    _matmul,
+    _fake_matmul,
+)
+define(
+    "grouped_linear(Tensor x, Tensor weight, Tensor offsets) -> Tensor",
+    lambda x, weight, offsets: _native.grouped(x, weight, offsets, True),
+    lambda x, weight, offsets: x.new_empty((x.shape[0], weight.shape[1])),
+)
+define(
+    "route(Tensor logits, SymInt top_k, bool renormalize) -> (Tensor, Tensor)",
+    lambda logits, top_k, renormalize: _native.route(logits, top_k, renormalize, True),
+    _fake_route,
+)
+define(
+    "fused_experts(Tensor x, Tensor w1, Tensor w2, Tensor weights, Tensor ids, Tensor? expert_map)"
+    " -> Tensor",
+    lambda x, w1, w2, weights, ids, expert_map: _native.experts(
+        x, w1, w2, weights, ids, expert_map, -1, None, True
+    ),
+    _fake_like,
+)
+# A compiler may write a weight just before the call, so here none counts as constant.
+define(
+    "moe(Tensor x, Tensor router, Tensor w1, Tensor w2, Tensor? shared_gate_proj,"
+    " Tensor? shared_up_proj, Tensor? shared_down_proj, Tensor? shared_gate, Tensor? expert_map,"
+    " SymInt top_k, bool renormalize) -> Tensor",
+    lambda *arguments: _native.moe(*arguments, None, True),
+    _fake_like,
+)

@@ -1,0 +1,311 @@
+#include "call.h"
+
+#include "contexts.h"
+
+#include <string.h>
+
+/* A tensor as PyTorch has it. */
+typedef struct strided {
+    void *data;
+    int64_t bytes;
+    aw_dtype dtype;
+    extent shape, strides;
+} strided;
+
+static int64_t element_bytes(aw_dtype dtype) {
+    return dtype == AW_I64 ? 8 : dtype == AW_F16 || dtype == AW_BF16 ? 2 : 4;
+}
+
+/* A question that a tensor cannot answer, as a sparse one cannot, is no error of the call's yet. */
+static bool decline(const call *c) {
+    if (!c->dispatched && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) {
+        PyErr_Clear();
+    }
+    return false;
+}
+
+static bool nothing_watches(void) {
+    int64_t dual_level = 0;
+    return is_false(PyObject_CallNoArgs(torch.is_autocasting)) &&
+           is_false(PyObject_CallNoArgs(torch.count_dispatch_modes)) &&
+           is_false(PyObject_CallNoArgs(torch.is_tracing)) &&
+           take_integer(PyObject_GetAttr(torch.forward_ad, names._current_level), &dual_level) &&
+           dual_level < 0;
+}
+
+bool begin_call(call *c, PyObject *const *arguments, Py_ssize_t count, Py_ssize_t expected) {
+    *c = (call){0};
+    if (count != expected) {
+        PyErr_Format(PyExc_TypeError, "takes %zd arguments, not %zd", expected, count);
+        return false;
+    }
+    c->dispatched = arguments[count - 1] == Py_True;
+    if (c->dispatched) {
+        return true;
+    }
+    c->records_gradients = !is_false(PyObject_CallNoArgs(torch.is_grad_enabled));
+    return !PyErr_Occurred() && nothing_watches();
+}
+
+static bool take_extent(PyObject *tuple, extent *sizes) {
+    const Py_ssize_t rank = tuple ? PyTuple_Size(tuple) : -1;
+    bool read = rank >= 0 && rank <= MOST_DIMENSIONS;
+    sizes->rank = (int)rank;
+    for (int d = 0; read && d < rank; d++) {
+        sizes->sizes[d] = PyLong_AsLongLong(PyTuple_GetItem(tuple, d));
+        read = sizes->sizes[d] >= 0;
+    }
+    Py_XDECREF(tuple);
+    return read;
+}
+
+static bool is_plain(const call *c, PyObject *tensor) {
+    const PyObject *type = (PyObject *)Py_TYPE(tensor);
+    return (type == torch.Tensor || type == torch.Parameter) &&
+           is_false(call_method(tensor, names.is_neg)) &&
+           (!c->records_gradients || is_false(PyObject_GetAttr(tensor, names.requires_grad)));
+}
+
+static bool read_device(PyObject *tensor, int64_t *device) {
+    return take_integer(call_method(tensor, names.get_device), device) &&
+           is_true(PyObject_GetAttr(tensor, *device == CPU_DEVICE ? names.is_cpu : names.is_cuda));
+}
+
+/* The storage is asked for its size, since it can be shrunk under its tensors, as FSDP does. */
+static bool read_memory(PyObject *tensor, strided *t) {
+    PyObject *storage = call_method(tensor, names.untyped_storage);
+    int64_t offset = 0;
+    const bool read = storage && take_integer(call_method(storage, names.nbytes), &t->bytes) &&
+                      take_integer(call_method(tensor, names.storage_offset), &offset) &&
+                      take_address(call_method(tensor, names.data_ptr), &t->data);
+    Py_XDECREF(storage);
+    if (read) {
+        const int64_t before = offset * element_bytes(t->dtype);
+        t->bytes = t->data && t->bytes > before ? t->bytes - before : 0;
+    }
+    return read;
+}
+
+static bool read_dtype(PyObject *tensor, aw_dtype *dtype) {
+    PyObject *object = PyObject_GetAttr(tensor, names.dtype);
+    *dtype = dtype_of(object);
+    Py_XDECREF(object);
+    return *dtype != AW_DTYPE_NONE;
+}
+
+static bool read_strided(call *c, PyObject *tensor, strided *t) {
+    int64_t device = 0;
+    if (!((c->dispatched || is_plain(c, tensor)) && read_dtype(tensor, &t->dtype) &&
+          read_device(tensor, &device) && read_memory(tensor, t) &&
+          take_extent(PyObject_GetAttr(tensor, names.shape), &t->shape) &&
+          take_extent(call_method(tensor, names.stride), &t->strides) &&
+          t->strides.rank == t->shape.rank)) {
+        return decline(c);
+    }
+    if (!c->first) {
+        c->first = tensor;
+        c->first_dtype = t->dtype;
+        c->device = device;
+    }
+    return device == c->device;
+}
+
+/* Merges leading dimensions until `rank` are left, if their strides allow. */
+static bool fold(const strided *t, int rank, aw_tensor *view) {
+    const int leading = t->shape.rank - rank + 1;
+    if (rank < 1 || rank > AW_MAX_RANK || leading < 0) {
+        return false;
+    }
+    *view = (aw_tensor){.data = t->data, .bytes = t->bytes, .dtype = t->dtype, .rank = rank};
+    for (int d = 1; d < rank; d++) {
+        view->shape[d] = t->shape.sizes[leading + d - 1];
+        view->stride[d] = t->strides.sizes[leading + d - 1];
+    }
+    /* A single row gets the stride of a dense one, which is what the fast kernels look for. */
+    int64_t rows = 1;
+    int64_t step = rank > 1 ? view->shape[1] * view->stride[1] : 1;
+    for (int d = leading - 1; d >= 0; d--) {
+        const int64_t size = t->shape.sizes[d];
+        if (size != 1 && rows == 1) {
+            step = t->strides.sizes[d];
+        } else if (size > 1 && rows > 1 && t->strides.sizes[d] != rows * step) {
+            return false;
+        }
+        if (__builtin_mul_overflow(rows, size, &rows)) {
+            return false;
+        }
+    }
+    view->shape[0] = rows;
+    view->stride[0] = step;
+    return true;
+}
+
+bool read_tensor(call *c, PyObject *tensor, aw_tensor *view) {
+    strided t;
+    return tensor == Py_None || (read_strided(c, tensor, &t) && fold(&t, t.shape.rank, view));
+}
+
+bool read_weight(call *c, PyObject *weight, aw_tensor *view) {
+    return read_tensor(c, weight, view);
+}
+
+bool read_rows(call *c, PyObject *tensor, aw_tensor *view, extent *shape) {
+    strided t;
+    if (!read_strided(c, tensor, &t)) {
+        return false;
+    }
+    *shape = t.shape;
+    return fold(&t, 2, view);
+}
+
+static PyObject *tuple_of(const extent *shape) {
+    PyObject *tuple = PyTuple_New(shape->rank);
+    for (int d = 0; tuple && d < shape->rank; d++) {
+        PyObject *size = PyLong_FromLongLong(shape->sizes[d]);
+        if (!size || PyTuple_SetItem(tuple, d, size) < 0) {
+            Py_CLEAR(tuple);
+        }
+    }
+    return tuple;
+}
+
+static PyObject *new_empty_of_type(PyObject *like, PyObject *sizes, aw_dtype dtype) {
+    PyObject *method = PyObject_GetAttr(like, names.new_empty);
+    PyObject *arguments = method ? PyTuple_Pack(1, sizes) : NULL;
+    PyObject *keywords = arguments ? Py_BuildValue("{OO}", names.dtype, torch_dtype(dtype)) : NULL;
+    PyObject *tensor = keywords ? PyObject_Call(method, arguments, keywords) : NULL;
+    Py_XDECREF(keywords);
+    Py_XDECREF(arguments);
+    Py_XDECREF(method);
+    return tensor;
+}
+
+/* From PyTorch's allocator, which reuses memory only for later work on the current stream. */
+static PyObject *allocate(const call *c, const extent *shape, aw_dtype dtype, void **data) {
+    PyObject *sizes = tuple_of(shape);
+    if (!sizes) {
+        return NULL;
+    }
+    PyObject *tensor = dtype == c->first_dtype
+                           ? PyObject_CallMethodObjArgs(c->first, names.new_empty, sizes, NULL)
+                           : new_empty_of_type(c->first, sizes, dtype);
+    Py_DECREF(sizes);
+    /* Inside a transform of torch.func, even a new tensor may have no memory of its own. */
+    if (tensor && !take_address(call_method(tensor, names.data_ptr), data)) {
+        Py_CLEAR(tensor);
+        decline(c);
+    }
+    return tensor;
+}
+
+static bool add_new_result(call *c, strided *t) {
+    PyObject *tensor = allocate(c, &t->shape, t->dtype, &t->data);
+    if (!tensor) {
+        return false;
+    }
+    c->results[c->result_count++] = tensor;
+    int64_t elements = 1;
+    for (int d = t->shape.rank - 1; d >= 0; d--) {
+        t->strides.sizes[d] = elements;
+        elements *= t->shape.sizes[d] > 0 ? t->shape.sizes[d] : 1;
+    }
+    t->bytes = t->data ? elements * element_bytes(t->dtype) : 0;
+    return true;
+}
+
+static bool may_overwrite(PyObject *tensor) {
+    return is_false(call_method(tensor, names.is_inference)) ||
+           (!PyErr_Occurred() && is_true(PyObject_CallNoArgs(torch.is_inference_mode_enabled)));
+}
+
+static bool add_given_result(call *c, PyObject *given, const extent *shape, strided *t) {
+    if (!read_strided(c, given, t) || t->shape.rank != shape->rank ||
+        memcmp(t->shape.sizes, shape->sizes, (size_t)shape->rank * sizeof(int64_t)) != 0 ||
+        !(c->dispatched || may_overwrite(given))) {
+        return false;
+    }
+    c->results[c->result_count++] = Py_NewRef(given);
+    c->overwritten = c->dispatched ? NULL : given;
+    return true;
+}
+
+bool add_result(call *c, PyObject *given, const extent *shape, aw_dtype dtype, int rank,
+                aw_tensor *view) {
+    strided t = {.dtype = dtype, .shape = *shape};
+    return (given == Py_None ? add_new_result(c, &t) : add_given_result(c, given, shape, &t)) &&
+           fold(&t, rank, view);
+}
+
+static bool read_stream(const call *c, aw_stream *stream) {
+    if (c->device == CPU_DEVICE) {
+        return true;
+    }
+    PyObject *index = PyLong_FromLongLong(c->device);
+    const bool read =
+        index &&
+        take_address(PyObject_CallFunctionObjArgs(torch.current_stream, index, NULL), stream);
+    Py_XDECREF(index);
+    return read;
+}
+
+/* The Python code can name the wrong argument as the caller knows it. */
+static bool check(const call *c, aw_status status) {
+    if (status != AW_OK && (c->dispatched || status != AW_INVALID_ARGUMENT)) {
+        raise_status(status);
+    }
+    return status == AW_OK;
+}
+
+static bool run_in(const call *c, aw_context *context, const operation *op, const void *desc) {
+    int64_t bytes = 0;
+    aw_stream stream = NULL;
+    if (!read_stream(c, &stream) ||
+        (op->workspace_size && !check(c, op->workspace_size(context, desc, &bytes)))) {
+        return false;
+    }
+    PyObject *workspace = NULL;
+    void *memory = NULL;
+    if (bytes > 0) {
+        const int64_t element = element_bytes(c->first_dtype);
+        const extent length = {1, {(bytes + element - 1) / element}};
+        workspace = allocate(c, &length, c->first_dtype, &memory);
+        if (!workspace) {
+            return false;
+        }
+    }
+    /* A launch too can wait, when the GPU's queue is full. */
+    PyThreadState *thread = PyEval_SaveThread();
+    const aw_status status = op->run(context, desc, memory, bytes, stream);
+    PyEval_RestoreThread(thread);
+    Py_XDECREF(workspace);
+    return check(c, status);
+}
+
+bool run_call(call *c, const operation *op, const void *desc) {
+    PyObject *capsule = context_capsule(c->device);
+    const bool ran = capsule && run_in(c, PyCapsule_GetPointer(capsule, NULL), op, desc);
+    Py_XDECREF(capsule);
+    if (!ran || !c->overwritten) {
+        return ran;
+    }
+    PyObject *none = PyObject_CallFunctionObjArgs(torch.increment_version, c->overwritten, NULL);
+    Py_XDECREF(none);
+    return none != NULL;
+}
+
+PyObject *end_call(call *c, bool succeeded) {
+    PyObject *answer = NULL;
+    if (succeeded) {
+        answer = c->result_count == 1 ? Py_NewRef(c->results[0])
+                                      : PyTuple_Pack(2, c->results[0], c->results[1]);
+    } else if (!PyErr_Occurred() && c->dispatched) {
+        PyErr_SetString(PyExc_ValueError, "anywarp: the operator cannot take these tensors; the "
+                                          "function of the same job in anywarp says why");
+    } else if (!PyErr_Occurred()) {
+        answer = Py_NewRef(Py_None);
+    }
+    for (int i = 0; i < c->result_count; i++) {
+        Py_DECREF(c->results[i]);
+    }
+    return answer;
+}

@@ -1,0 +1,60 @@
+/* One call of the library from Python: its tensors, its output, its workspace and its stream.
+ *
+ * An eager call is taken only if it is plain: ordinary tensors that the library accepts as they
+ * are, and nothing for autograd, autocast or a tracer to see. Any other is declined, with nothing
+ * written, and the Python code then checks it and sends it through PyTorch's dispatcher. From there
+ * it comes back as a `dispatched` call, which is never declined.
+ *
+ * Each step gives false to end the call: with a Python error set, or without one to decline. */
+#ifndef AW_PYTHON_CALL_H
+#define AW_PYTHON_CALL_H
+
+#include "torch_api.h"
+
+enum { MOST_DIMENSIONS = 8 };
+
+typedef struct extent {
+    int rank;
+    int64_t sizes[MOST_DIMENSIONS];
+} extent;
+
+typedef struct call {
+    bool dispatched;
+    bool records_gradients;
+    PyObject *first; /* the first tensor read, whose device all share */
+    aw_dtype first_dtype;
+    int64_t device;
+    PyObject *results[2];
+    int result_count;
+    PyObject *overwritten; /* the caller's own output */
+} call;
+
+typedef struct operation {
+    aw_status (*workspace_size)(const aw_context *context, const void *desc, int64_t *bytes);
+    aw_status (*run)(aw_context *context, const void *desc, void *workspace, int64_t bytes,
+                     aw_stream stream);
+} operation;
+
+/* The last of the `expected` arguments says whether the call is dispatched. */
+bool begin_call(call *c, PyObject *const *arguments, Py_ssize_t count, Py_ssize_t expected);
+
+/* None leaves the view absent. */
+bool read_tensor(call *c, PyObject *tensor, aw_tensor *view);
+
+/* Every weight matrix passes through here. */
+bool read_weight(call *c, PyObject *weight, aw_tensor *view);
+
+/* Reads [..., K] as [M, K], and gives its own shape too. */
+bool read_rows(call *c, PyObject *tensor, aw_tensor *view, extent *shape);
+
+/* Adds a result of this shape: `given`, or a new tensor if that is None. Its view has `rank`
+ * dimensions, of which the first stands for all the leading ones. */
+bool add_result(call *c, PyObject *given, const extent *shape, aw_dtype dtype, int rank,
+                aw_tensor *view);
+
+bool run_call(call *c, const operation *op, const void *desc);
+
+/* The results, None for a declined call, or NULL with an error. */
+PyObject *end_call(call *c, bool succeeded);
+
+#endif

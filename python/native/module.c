@@ -1,0 +1,230 @@
+/* anywarp._native: a function for each operation, which fills its descriptor from tensors.
+ * _native.pyi names the arguments. */
+#include "call.h"
+
+#include "contexts.h"
+
+#include <pthread.h>
+#include <string.h>
+
+#define OPERATION(name)                                                                            \
+    static aw_status size_##name(const aw_context *context, const void *desc, int64_t *bytes) {    \
+        return aw_##name##_workspace_size(context, desc, bytes);                                   \
+    }                                                                                              \
+    static aw_status run_##name(aw_context *context, const void *desc, void *workspace,            \
+                                int64_t bytes, aw_stream stream) {                                 \
+        return aw_##name(context, desc, workspace, bytes, stream);                                 \
+    }                                                                                              \
+    static const operation name##_operation = {size_##name, run_##name};
+OPERATION(linear)
+OPERATION(grouped)
+OPERATION(experts)
+OPERATION(moe)
+
+static aw_status run_route(aw_context *context, const void *desc, void *workspace, int64_t bytes,
+                           aw_stream stream) {
+    (void)workspace;
+    (void)bytes;
+    return aw_route(context, desc, stream);
+}
+static const operation route_operation = {NULL, run_route};
+
+static bool read_count(PyObject *number, int64_t *count) {
+    int overflow = 0;
+    *count = PyLong_CheckExact(number) ? PyLong_AsLongLongAndOverflow(number, &overflow) : -1;
+    return *count >= 0;
+}
+
+static bool read_flag(PyObject *flag, int64_t *value) {
+    *value = flag == Py_True;
+    return PyBool_Check(flag);
+}
+
+static bool read_scale(PyObject *number, float *scale) {
+    if (!PyFloat_CheckExact(number) && !PyLong_CheckExact(number)) {
+        return false;
+    }
+    *scale = (float)PyFloat_AsDouble(number);
+    return !PyErr_Occurred();
+}
+
+static bool read_activation(PyObject *number, int32_t *activation) {
+    int64_t code = 0;
+    const bool read = read_count(number, &code) && code <= INT32_MAX;
+    *activation = (int32_t)code;
+    return read;
+}
+
+static bool linear(call *c, PyObject *const *given) {
+    aw_linear_desc desc = AW_INIT(aw_linear_desc);
+    extent shape;
+    if (!(read_rows(c, given[0], &desc.x, &shape) && read_weight(c, given[1], &desc.weight) &&
+          desc.weight.rank == 2 && desc.weight.shape[1] == desc.x.shape[1] &&
+          read_tensor(c, given[2], &desc.bias) && read_activation(given[4], &desc.activation))) {
+        return false;
+    }
+    shape.sizes[shape.rank - 1] = desc.weight.shape[0];
+    return add_result(c, given[3], &shape, c->first_dtype, 2, &desc.y) &&
+           run_call(c, &linear_operation, &desc);
+}
+
+static void transpose(aw_tensor *matrices) {
+    const aw_tensor old = *matrices;
+    const int last = old.rank - 1;
+    for (int i = 0; i < 2; i++) {
+        matrices->shape[last - i] = old.shape[last - 1 + i];
+        matrices->stride[last - i] = old.stride[last - 1 + i];
+    }
+}
+
+/* Of matrices and batches of them, whose batches are equal. */
+static bool matmul(call *c, PyObject *const *given) {
+    aw_linear_desc desc = AW_INIT(aw_linear_desc);
+    aw_tensor *x = &desc.x;
+    aw_tensor *w = &desc.weight;
+    int64_t transpose_a = 0;
+    int64_t transpose_b = 0;
+    float alpha = 1;
+    float beta = 0;
+    if (!(read_tensor(c, given[0], x) && read_weight(c, given[1], w) && x->rank >= 2 &&
+          w->rank >= 2 && read_flag(given[3], &transpose_a) && read_flag(given[4], &transpose_b) &&
+          read_scale(given[5], &alpha) && read_scale(given[6], &beta) &&
+          (beta == 0 || given[2] != Py_None))) {
+        return false;
+    }
+    if (transpose_a) {
+        transpose(x);
+    }
+    if (!transpose_b) {
+        transpose(w);
+    }
+    desc.alpha = &alpha;
+    desc.beta = &beta;
+    const aw_tensor *longer = x->rank >= w->rank ? x : w;
+    extent shape = {longer->rank, {longer->shape[0]}};
+    shape.sizes[shape.rank - 2] = x->shape[x->rank - 2];
+    shape.sizes[shape.rank - 1] = w->shape[w->rank - 2];
+    return x->shape[x->rank - 1] == w->shape[w->rank - 1] &&
+           add_result(c, given[2], &shape, c->first_dtype, shape.rank, &desc.y) &&
+           run_call(c, &linear_operation, &desc);
+}
+
+static bool grouped(call *c, PyObject *const *given) {
+    aw_grouped_desc desc = AW_INIT(aw_grouped_desc);
+    if (!(read_tensor(c, given[0], &desc.x) && read_weight(c, given[1], &desc.weight) &&
+          read_tensor(c, given[2], &desc.offsets) && desc.x.rank == 2 && desc.weight.rank == 3)) {
+        return false;
+    }
+    const extent shape = {2, {desc.x.shape[0], desc.weight.shape[1]}};
+    return add_result(c, Py_None, &shape, c->first_dtype, 2, &desc.y) &&
+           run_call(c, &grouped_operation, &desc);
+}
+
+static bool route(call *c, PyObject *const *given) {
+    aw_route_desc desc = AW_INIT(aw_route_desc);
+    extent shape;
+    int64_t top_k = 0;
+    if (!(read_rows(c, given[0], &desc.logits, &shape) && read_count(given[1], &top_k) &&
+          top_k <= desc.logits.shape[1] && read_flag(given[2], &desc.renormalize))) {
+        return false;
+    }
+    shape.sizes[shape.rank - 1] = top_k;
+    return add_result(c, Py_None, &shape, AW_F32, 2, &desc.weights) &&
+           add_result(c, Py_None, &shape, AW_I32, 2, &desc.ids) &&
+           run_call(c, &route_operation, &desc);
+}
+
+static bool has_expert_count(PyObject *number, const aw_experts_desc *desc) {
+    int overflow = 0;
+    const int64_t count =
+        PyLong_CheckExact(number) ? PyLong_AsLongLongAndOverflow(number, &overflow) : -2;
+    const aw_tensor *known = desc->expert_map.rank > 0 ? &desc->expert_map : &desc->gate_up;
+    return !overflow && (count == -1 || count == known->shape[0]);
+}
+
+static bool experts(call *c, PyObject *const *given) {
+    aw_experts_desc desc = AW_INIT(aw_experts_desc);
+    extent shape;
+    return read_rows(c, given[0], &desc.x, &shape) && read_weight(c, given[1], &desc.gate_up) &&
+           read_weight(c, given[2], &desc.down) && read_tensor(c, given[3], &desc.weights) &&
+           read_tensor(c, given[4], &desc.ids) && read_tensor(c, given[5], &desc.expert_map) &&
+           has_expert_count(given[6], &desc) &&
+           add_result(c, given[7], &shape, c->first_dtype, 2, &desc.y) &&
+           run_call(c, &experts_operation, &desc);
+}
+
+/* Mixes in where a weight lies, and how often PyTorch has seen it written. */
+static bool add_to_digest(PyObject *weight, const aw_tensor *view, uint64_t *digest) {
+    int64_t version = 0;
+    if (weight != Py_None && is_false(call_method(weight, names.is_inference))) {
+        take_integer(PyObject_GetAttr(weight, names._version), &version);
+    }
+    const uint64_t odd = 0x9e3779b97f4a7c15U;
+    *digest = ((*digest + (uintptr_t)view->data) * odd + (uint64_t)version) * odd;
+    return !PyErr_Occurred();
+}
+
+/* The weights count as constant if the previous call found them the same: whatever wrote them then
+ * lies before that call in the stream. `seen` keeps the digest from call to call. */
+static bool moe(call *c, PyObject *const *given) {
+    aw_moe_desc desc = AW_INIT(aw_moe_desc);
+    aw_tensor *weights[] = {&desc.router,           &desc.gate_up,        &desc.down,
+                            &desc.shared_gate_proj, &desc.shared_up_proj, &desc.shared_down_proj,
+                            &desc.shared_gate};
+    PyObject *seen = given[11];
+    extent shape;
+    uint64_t digest = 0;
+    const bool remembers = PyByteArray_Check(seen) && PyByteArray_Size(seen) == sizeof digest;
+    bool read = read_rows(c, given[0], &desc.x, &shape);
+    for (size_t i = 0; read && i < sizeof weights / sizeof weights[0]; i++) {
+        read = read_weight(c, given[1 + i], weights[i]) &&
+               (!remembers || add_to_digest(given[1 + i], weights[i], &digest));
+    }
+    if (!(read && read_tensor(c, given[8], &desc.expert_map) && read_count(given[9], &desc.top_k) &&
+          read_flag(given[10], &desc.renormalize))) {
+        return false;
+    }
+    desc.constant_weights =
+        remembers && memcmp(PyByteArray_AsString(seen), &digest, sizeof digest) == 0;
+    const bool ran = add_result(c, Py_None, &shape, c->first_dtype, 2, &desc.y) &&
+                     run_call(c, &moe_operation, &desc);
+    /* Without tokens nothing is launched, so nothing has waited for the writer. */
+    if (ran && remembers && desc.x.shape[0] > 0 && PyByteArray_Size(seen) == sizeof digest) {
+        memcpy(PyByteArray_AsString(seen), &digest, sizeof digest);
+    }
+    return ran;
+}
+
+/* Each with its count of arguments. */
+#define FUNCTIONS(X) X(linear, 6) X(matmul, 8) X(grouped, 4) X(route, 4) X(experts, 9) X(moe, 13)
+
+#define DEFINE(name, expected)                                                                     \
+    static PyObject *call_##name(PyObject *module, PyObject *const *given, Py_ssize_t count) {     \
+        (void)module;                                                                              \
+        call c;                                                                                    \
+        const bool succeeded = begin_call(&c, given, count, expected) && name(&c, given);          \
+        return end_call(&c, succeeded);                                                            \
+    }
+FUNCTIONS(DEFINE)
+
+#define LIST(name, expected) {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL},
+static PyMethodDef functions[] = {FUNCTIONS(LIST){0}};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "anywarp._native", .m_size = -1,
+                                 .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void) {
+    if (!torch_load()) {
+        return NULL;
+    }
+    if (pthread_atfork(NULL, NULL, forget_contexts) != 0) {
+        return PyErr_NoMemory();
+    }
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddStringConstant(module, "version", aw_version()) < 0) {
+        Py_CLEAR(module);
+    }
+    return module;
+}

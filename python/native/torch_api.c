@@ -1,0 +1,60 @@
+#include "torch_api.h"
+
+torch_objects torch;
+torch_names names;
+
+static PyObject *dtypes[AW_I64 + 1];
+
+bool torch_load(void) {
+    PyObject *module = PyImport_ImportModule("anywarp._torch");
+    bool loaded = module != NULL;
+#define LOAD(name) loaded = loaded && (torch.name = PyObject_GetAttrString(module, #name));
+#define INTERN(name) loaded = loaded && (names.name = PyUnicode_InternFromString(#name));
+    TORCH_OBJECTS(LOAD)
+    TORCH_NAMES(INTERN)
+    Py_XDECREF(module);
+    for (int dtype = AW_F32; loaded && dtype <= AW_I64; dtype++) {
+        dtypes[dtype] = PyTuple_GetItem(torch.dtypes, dtype - AW_F32);
+        loaded = dtypes[dtype] != NULL;
+    }
+    return loaded;
+}
+
+PyObject *torch_dtype(aw_dtype dtype) { return dtypes[dtype]; }
+
+aw_dtype dtype_of(const PyObject *dtype) {
+    for (int known = AW_F32; known <= AW_I64; known++) {
+        if (dtypes[known] == dtype) {
+            return (aw_dtype)known;
+        }
+    }
+    return AW_DTYPE_NONE;
+}
+
+bool take_integer(PyObject *result, int64_t *value) {
+    if (!result) {
+        return false;
+    }
+    *value = PyLong_AsLongLong(result);
+    Py_DECREF(result);
+    return *value != -1 || !PyErr_Occurred();
+}
+
+bool take_address(PyObject *result, void **address) {
+    if (!result) {
+        return false;
+    }
+    *address = PyLong_AsVoidPtr(result);
+    Py_DECREF(result);
+    return *address || !PyErr_Occurred();
+}
+
+static int take_truth(PyObject *result) {
+    const int truth = result ? PyObject_IsTrue(result) : -1;
+    Py_XDECREF(result);
+    return truth;
+}
+
+bool is_true(PyObject *result) { return take_truth(result) == 1; }
+
+bool is_false(PyObject *result) { return take_truth(result) == 0; }

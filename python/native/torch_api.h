@@ -1,0 +1,73 @@
+/* The parts of PyTorch that the extension calls. They are reached through Python, so that one
+ * binary serves every version of it. */
+#ifndef AW_PYTHON_TORCH_API_H
+#define AW_PYTHON_TORCH_API_H
+
+#include <Python.h>
+
+#include "anywarp.h"
+
+#include <stdbool.h>
+
+/* Attributes of anywarp._torch. */
+#define TORCH_OBJECTS(X)                                                                           \
+    X(Tensor)                                                                                      \
+    X(Parameter)                                                                                   \
+    X(dtypes)                                                                                      \
+    X(forward_ad)                                                                                  \
+    X(is_grad_enabled)                                                                             \
+    X(is_inference_mode_enabled)                                                                   \
+    X(is_autocasting)                                                                              \
+    X(is_tracing)                                                                                  \
+    X(count_dispatch_modes)                                                                        \
+    X(current_stream)                                                                              \
+    X(get_num_threads)                                                                             \
+    X(increment_version)
+
+#define TORCH_NAMES(X)                                                                             \
+    X(_current_level)                                                                              \
+    X(_version)                                                                                    \
+    X(data_ptr)                                                                                    \
+    X(dtype)                                                                                       \
+    X(get_device)                                                                                  \
+    X(is_cpu)                                                                                      \
+    X(is_cuda)                                                                                     \
+    X(is_inference)                                                                                \
+    X(is_neg)                                                                                      \
+    X(nbytes)                                                                                      \
+    X(new_empty)                                                                                   \
+    X(requires_grad)                                                                               \
+    X(shape)                                                                                       \
+    X(storage_offset)                                                                              \
+    X(stride)                                                                                      \
+    X(untyped_storage)
+
+#define AS_FIELD(name) PyObject *name;
+typedef struct torch_objects {
+    TORCH_OBJECTS(AS_FIELD)
+} torch_objects;
+typedef struct torch_names {
+    TORCH_NAMES(AS_FIELD)
+} torch_names;
+#undef AS_FIELD
+
+extern torch_objects torch;
+extern torch_names names;
+
+bool torch_load(void);
+
+/* PyTorch's object for a type, borrowed; and the type of such an object, or AW_DTYPE_NONE. */
+PyObject *torch_dtype(aw_dtype dtype);
+aw_dtype dtype_of(const PyObject *dtype);
+
+static inline PyObject *call_method(PyObject *object, PyObject *name) {
+    return PyObject_CallMethodObjArgs(object, name, NULL);
+}
+
+/* These consume the result of a call, and give false if that failed. */
+bool take_integer(PyObject *result, int64_t *value);
+bool take_address(PyObject *result, void **address);
+bool is_true(PyObject *result);
+bool is_false(PyObject *result);
+
+#endif
