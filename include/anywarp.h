@@ -351,6 +351,44 @@ AW_API aw_status aw_moe_workspace_size(const aw_context *context, const aw_moe_d
 AW_API aw_status aw_moe(aw_context *context, const aw_moe_desc *desc, void *workspace,
                         int64_t workspace_bytes, aw_stream stream);
 
+/* ---- Several GPUs ----
+ *
+ * Each rank has a GPU context, a NCCL communicator on that GPU, and a thread or a process. */
+
+typedef struct aw_communicator aw_communicator;
+
+/* Any function, cast to one type. */
+typedef void (*aw_function)(void);
+
+typedef struct aw_communicator_options {
+    size_t struct_size;
+    void *nccl; /* an ncclComm_t, whose creation has finished */
+    /* All or none: functions of the NCCL that made it. With none, they are taken from the shared
+     * NCCL that the process has loaded. Give them if there are several, or if yours is static. */
+    aw_function all_reduce;  /* ncclAllReduce */
+    aw_function cu_device;   /* ncclCommCuDevice */
+    aw_function async_error; /* ncclCommGetAsyncError */
+} aw_communicator_options;
+
+/* Pairs a context with a NCCL communicator. Both stay the caller's, and must outlive the pair.
+ * Neither call involves the other ranks, and the second ignores NULL. */
+AW_API aw_status aw_communicator_create(aw_context *context, const aw_communicator_options *options,
+                                        aw_communicator **communicator);
+AW_API void aw_communicator_destroy(aw_communicator *communicator);
+
+/* y = activation(the sum over the ranks of alpha x weight^T, + beta y + bias), on every rank. The
+ * ranks' y have one shape; their K may differ, and be 0. They exchange fp32 sums, and each then
+ * applies its own beta, bias and activation, so give every rank the whole bias.
+ *
+ * As with any collective, all ranks make the same calls in the same order, one thread at a time for
+ * each communicator. If one returns a failure the others wait for it, until it repeats a refused
+ * call or ncclCommAbort ends them. Never call it between ncclGroupStart and ncclGroupEnd, which
+ * would put off the sum until y is written. The workspace may be 128 MiB above a product's. */
+AW_API aw_status aw_linear_allreduce_workspace_size(const aw_communicator *communicator,
+                                                    const aw_linear_desc *desc, int64_t *bytes);
+AW_API aw_status aw_linear_allreduce(aw_communicator *communicator, const aw_linear_desc *desc,
+                                     void *workspace, int64_t workspace_bytes, aw_stream stream);
+
 #ifdef __cplusplus
 }
 #endif

@@ -13,6 +13,7 @@ enum {
     AW_RUN_TILES = 8,           /* see aw_run */
     AW_DIRECT_ROWS = 4,   /* that share one pass over the weights, in direct.cu and columns.cu */
     AW_DOWN_FEATURES = 4, /* that share one pass over the activations, in decode.cu */
+    AW_END_COLUMNS = 4,   /* that a thread takes in end_sums.cu */
     /* tiled.cu has two tiles, each with twice as many weight rows as tokens. */
     AW_SMALL_TOKENS = 64,
     AW_LARGE_TOKENS = 128,
@@ -157,6 +158,14 @@ typedef struct aw_pack_args {
     aw_batch from, to;
     int32_t rows, columns;
 } aw_pack_args;
+
+/* Ends sums that are already complete. */
+typedef struct aw_end_sums_args {
+    const float *sums; /* dense: [batch, rows, columns] */
+    aw_batch y;
+    aw_ending ending;
+    int32_t batch, rows, columns;
+} aw_end_sums_args;
 
 /* y[t] = the weighted sum of token t's rows, plus the shared expert's row times its gate. */
 typedef struct aw_combine_args {

@@ -8,7 +8,7 @@
 
 #include <inttypes.h>
 
-static aw_status read_call(aw_call_reader read, const void *desc, bool sizes_only, aw_call *call) {
+aw_status aw_read_call(aw_call_reader read, const void *desc, bool sizes_only, aw_call *call) {
     call->operands.sizes_only = sizes_only;
     call->operands.count = 0;
     return read(desc, call);
@@ -30,17 +30,12 @@ static aw_status launch_call(const aw_context *context, const aw_call *call, con
     if (call->effect == AW_CLEARS_Y) {
         return context->backend->clear(context->device, &problem->y, stream);
     }
-    void *aligned = NULL;
-    if (plan->workspace_bytes > 0) {
-        aligned = (char *)workspace + -(uintptr_t)workspace % AW_WORKSPACE_ALIGNMENT;
-    }
+    void *aligned = plan->workspace_bytes > 0 ? aw_aligned_workspace(workspace) : NULL;
     return aw_is_product(problem) ? aw_launch_product(context, problem, plan, aligned, stream)
                                   : aw_launch_moe(context, problem, plan, aligned, stream);
 }
 
-/* NULL counts as aligned, but the pieces of a cut product may not be: they need an address to move.
- */
-static void place_factors(aw_product *product) {
+void aw_place_views(aw_product *product) {
     static _Alignas(AW_WORKSPACE_ALIGNMENT) char anywhere;
     aw_matrices_view *views[] = {&product->x, &product->w, &product->y};
     for (int i = 0; i < 3; i++) {
@@ -52,9 +47,9 @@ static aw_status query_call(const aw_context *context, aw_call_reader read, cons
                             aw_plan *plan) {
     AW_REQUIRE(context);
     aw_call call;
-    AW_TRY(read_call(read, desc, true, &call));
+    AW_TRY(aw_read_call(read, desc, true, &call));
     if (aw_is_product(&call.problem)) {
-        place_factors(&call.problem.product);
+        aw_place_views(&call.problem.product);
     }
     return plan_call(context, &call, false, plan);
 }
@@ -79,9 +74,22 @@ aw_status aw_query_kernel(const aw_context *context, aw_call_reader read, const 
 
 aw_status aw_query_problem(aw_call_reader read, const void *desc, aw_problem *problem) {
     aw_call call;
-    AW_TRY(read_call(read, desc, true, &call));
+    AW_TRY(aw_read_call(read, desc, true, &call));
     *problem = call.problem;
     return AW_OK;
+}
+
+aw_status aw_check_memory(const aw_call *call, int64_t needed, const void *workspace,
+                          int64_t workspace_bytes) {
+    if (workspace_bytes < needed) {
+        return AW_FAIL(AW_INVALID_ARGUMENT,
+                       "workspace_bytes is %" PRId64 ", but this call needs %" PRId64,
+                       workspace_bytes, needed);
+    }
+    if (needed > 0) {
+        AW_REQUIRE(workspace);
+    }
+    return aw_check_overlaps(&call->operands, &call->problem, workspace, workspace_bytes);
 }
 
 aw_status aw_run_call(aw_context *context, aw_call_reader read, const void *desc, void *workspace,
@@ -89,17 +97,9 @@ aw_status aw_run_call(aw_context *context, aw_call_reader read, const void *desc
     AW_REQUIRE(context);
     aw_call call;
     aw_plan plan;
-    AW_TRY(read_call(read, desc, false, &call));
+    AW_TRY(aw_read_call(read, desc, false, &call));
     AW_TRY(plan_call(context, &call, context->log, &plan));
-    if (workspace_bytes < plan.workspace_bytes) {
-        return AW_FAIL(AW_INVALID_ARGUMENT,
-                       "workspace_bytes is %" PRId64 ", but this call needs %" PRId64,
-                       workspace_bytes, plan.workspace_bytes);
-    }
-    if (plan.workspace_bytes > 0) {
-        AW_REQUIRE(workspace);
-    }
-    AW_TRY(aw_check_overlaps(&call.operands, &call.problem, workspace, workspace_bytes));
+    AW_TRY(aw_check_memory(&call, plan.workspace_bytes, workspace, workspace_bytes));
 
     if (call.effect == AW_WRITES_NOTHING) {
         return AW_OK;

@@ -22,6 +22,16 @@ typedef struct aw_call {
 /* Fills in a call whose operands are still none. */
 typedef aw_status (*aw_call_reader)(const void *desc, aw_call *call);
 
+aw_status aw_read_call(aw_call_reader read, const void *desc, bool sizes_only, aw_call *call);
+
+/* In a query NULL counts as aligned, but the pieces of a cut product may not be: this gives them an
+ * address to move. */
+void aw_place_views(aw_product *product);
+
+/* Refuses a workspace below the size needed, and anything written that overlaps. */
+aw_status aw_check_memory(const aw_call *call, int64_t needed, const void *workspace,
+                          int64_t workspace_bytes);
+
 /* What the call would use: 0 and NULL if it runs no kernel. Data may be NULL. */
 aw_status aw_query_workspace(const aw_context *context, aw_call_reader read, const void *desc,
                              int64_t *bytes);

@@ -1,4 +1,6 @@
 /* aw_linear: a product of views, with a bias and an activation. */
+#include "ops/linear.h"
+
 #include "base/descriptor.h"
 #include "internal.h"
 #include "ops/product.h"
@@ -43,7 +45,7 @@ static aw_status add_output(aw_call *call) {
     return aw_expect_size("y", y, rank - 1, p->n, "N, from weight");
 }
 
-static aw_status read_linear(const void *given, aw_call *call) {
+aw_status aw_check_linear(const void *given, aw_call *call) {
     aw_linear_desc desc;
     AW_TRY(
         aw_read_descriptor("desc", given, AW_SIZE_THROUGH(aw_linear_desc, y), &desc, sizeof desc));
@@ -67,6 +69,11 @@ static aw_status read_linear(const void *given, aw_call *call) {
                               aw_result_types(p->x.dtype)));
         AW_TRY(aw_expect_size("bias", &p->bias, 0, p->n, "N, from weight"));
     }
+    return AW_OK;
+}
+
+static aw_status read_linear(const void *given, aw_call *call) {
+    AW_TRY(aw_check_linear(given, call));
     aw_finish_product(call);
     return AW_OK;
 }

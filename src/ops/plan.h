@@ -18,4 +18,8 @@ static inline int64_t aw_with_room_to_align(int64_t bytes) {
     return bytes > 0 ? bytes + AW_WORKSPACE_ALIGNMENT : 0;
 }
 
+static inline char *aw_aligned_workspace(void *workspace) {
+    return (char *)workspace + -(uintptr_t)workspace % AW_WORKSPACE_ALIGNMENT;
+}
+
 #endif

@@ -25,14 +25,18 @@ static void merge_batch(aw_product *p) {
     p->batch = 1;
 }
 
-void aw_finish_product(aw_call *call) {
-    aw_product *p = &call->problem.product;
-    call->problem.dtype = p->x.dtype;
+void aw_drop_unread_factors(aw_product *p) {
     if (p->alpha == 0 || p->k == 0) {
         p->k = 0;
         p->alpha = 1;
         p->x = p->w = (aw_matrices_view){.dtype = p->x.dtype, .column_stride = 1};
     }
+}
+
+void aw_finish_product(aw_call *call) {
+    aw_product *p = &call->problem.product;
+    call->problem.dtype = p->x.dtype;
+    aw_drop_unread_factors(p);
     const bool keeps_y =
         p->k == 0 && p->beta == 1 && p->bias.dtype == AW_DTYPE_NONE && p->activation == AW_IDENTITY;
     if (p->batch == 0 || p->m == 0 || p->n == 0 || keeps_y) {

@@ -17,6 +17,9 @@ static inline unsigned aw_result_types(int32_t factor_dtype) {
     return AW_TYPE(factor_dtype) | AW_TYPE(AW_F32);
 }
 
+/* With alpha 0 or K = 0, leaves an empty sum. */
+void aw_drop_unread_factors(aw_product *product);
+
 /* Brings a product whose sizes and views are set into the form that kernels are promised, and
  * finds its effect. */
 void aw_finish_product(aw_call *call);

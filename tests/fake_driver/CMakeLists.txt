@@ -63,3 +63,13 @@ if(CUBLAS_INCLUDE_DIR AND cuda_version GREATER_EQUAL 11020)
 else()
     message(STATUS "anywarp: left out the check of cuBLAS's ABI, which needs its headers")
 endif()
+
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDA_DRIVER_INCLUDE_DIR})
+if(NCCL_INCLUDE_DIR AND cuda_version GREATER_EQUAL 12000) # whose NCCL has every result
+    add_library(nccl_abi_check OBJECT nccl_abi_check.c)
+    target_include_directories(nccl_abi_check SYSTEM PUBLIC ${NCCL_INCLUDE_DIR}
+                                                            ${CUDA_DRIVER_INCLUDE_DIR})
+    add_dependencies(allreduce_test nccl_abi_check)
+else()
+    message(STATUS "anywarp: left out the check of NCCL's ABI, which needs nccl.h and CUDA 12")
+endif()

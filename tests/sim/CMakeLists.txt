@@ -108,6 +108,7 @@ add_dependencies(anywarp_sim sim_driver sim_launcher)
 
 if(TARGET anywarp_tests)
     add_subdirectory(checks)
+    add_subdirectory(nccl)
 endif()
 
 add_subdirectory(vendor)

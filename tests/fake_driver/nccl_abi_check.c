@@ -1,0 +1,12 @@
+/* Compiles only if our declarations of NCCL agree with its header. */
+#include "vendor/nccl_api.h"
+
+#include <nccl.h>
+
+#define SAME_VALUE(ours, theirs, ...) _Static_assert((int)(theirs) == (ours), #theirs);
+AW_NCCL_RESULTS(SAME_VALUE)
+AW_NCCL_CONSTANTS(SAME_VALUE)
+
+#define SAME_SIGNATURE(field, symbol, ...)                                                         \
+    _Static_assert(_Generic(&(symbol), aw_nccl_result(*)(__VA_ARGS__) : 1, default : 0), #symbol);
+AW_NCCL_FUNCTIONS(SAME_SIGNATURE)

@@ -1,0 +1,196 @@
+/* What only the stand-in can show: which NCCL is used, and what follows when it or a rank fails. */
+#include "support/ranks.h"
+#include "support/testing.h"
+
+#include "gpu/driver.h"
+#include "internal.h"
+#include "sim/driver/failures.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <unistd.h>
+
+static void *library;
+
+static const layer_spec plain = {
+    .dtype = AW_F16, .m = 2, .n = 10, .k = {16, 3, 8, 8}, .alpha = 1, .beta = 1, .bias = AW_F32};
+
+static void *load(const char *path) {
+    void *loaded = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!loaded) {
+        STOP_TEST("%s", dlerror());
+    }
+    return loaded;
+}
+
+static void tell_nccl(const char *name, const rank *one) {
+    ((void (*)(aw_nccl_comm))nccl_function(library, name))(one->comm);
+}
+
+static void expect_refusal(aw_context *context, aw_communicator_options options, aw_status status,
+                           const char *words) {
+    aw_communicator *communicator = (aw_communicator *)&options;
+    options.struct_size = sizeof options;
+    ASSERT_FAILS(aw_communicator_create(context, &options, &communicator), status, words);
+    assert_null(communicator);
+}
+
+static void a_cpu_or_a_process_without_nccl_is_refused(void **state) {
+    aw_context_options options = AW_INIT(aw_context_options);
+    for (options.device = AW_DEVICE_CPU; options.device <= AW_DEVICE_GPU; options.device++) {
+        aw_context *context = NULL;
+        ASSERT_OK(aw_context_create(&options, &context));
+        expect_refusal(context, (aw_communicator_options){0}, AW_INVALID_ARGUMENT,
+                       "options->nccl is NULL");
+        expect_refusal(context, (aw_communicator_options){.nccl = (void *)state}, AW_UNSUPPORTED,
+                       options.device == AW_DEVICE_CPU ? "NCCL needs a GPU"
+                                                       : "no shared NCCL is loaded");
+        aw_context_destroy(context);
+    }
+    aw_communicator_destroy(NULL);
+}
+
+static int open_ranks(void **state) {
+    static team all;
+    library = library ? library : load(SIM_NCCL);
+    all = team_open(library, MOST_RANKS);
+    team_load(&all, &plain);
+    *state = &all;
+    return 0;
+}
+
+static int close_ranks(void **state) {
+    sim_request_failure(NULL);
+    team_close(*state);
+    return 0;
+}
+
+static void a_communicator_of_another_gpu_is_refused(void **state) {
+    const team *all = *state;
+    const aw_communicator_options options = {.nccl = all->ranks[2].comm};
+    expect_refusal(all->ranks[1].context, options, AW_INVALID_ARGUMENT,
+                   "on GPU 2, but the context is on GPU 1");
+    assert_true(sim_request_failure("ncclCommCuDevice"));
+    expect_refusal(all->ranks[2].context, options, AW_DEVICE_ERROR, "ncclCommCuDevice failed");
+}
+
+static aw_communicator_options with_functions_of(void *nccl, const rank *one) {
+    return (aw_communicator_options){.struct_size = sizeof(aw_communicator_options),
+                                     .nccl = one->comm,
+                                     .all_reduce = nccl_function(nccl, "ncclAllReduce"),
+                                     .cu_device = nccl_function(nccl, "ncclCommCuDevice"),
+                                     .async_error = nccl_function(nccl, "ncclCommGetAsyncError")};
+}
+
+static void with_two_copies_the_caller_names_the_functions(void **state) {
+    team *all = *state;
+    void *other = load(SIM_OTHER_NCCL);
+    for (rank *one = all->ranks; one < all->ranks + all->count; one++) {
+        aw_communicator_options options = {.nccl = one->comm};
+        expect_refusal(one->context, options, AW_UNSUPPORTED, "two copies of NCCL are loaded");
+        assert_contains(aw_last_error(), SIM_OTHER_NCCL);
+        options.all_reduce = nccl_function(library, "ncclAllReduce");
+        expect_refusal(one->context, options, AW_INVALID_ARGUMENT, "options->cu_device is NULL");
+        expect_refusal(one->context, with_functions_of(other, one), AW_DEVICE_ERROR,
+                       "ncclCommCuDevice");
+        options = with_functions_of(library, one);
+        aw_communicator_destroy(one->communicator);
+        ASSERT_OK(aw_communicator_create(one->context, &options, &one->communicator));
+    }
+    team_expect_right(all, rank_call_and_wait);
+    assert_int_equal(dlclose(other), 0);
+}
+
+static void a_nonblocking_communicator_is_not_overtaken(void **state) {
+    team *all = *state;
+    tell_nccl("sim_nccl_stop_blocking", &all->ranks[0]);
+    tell_nccl("sim_nccl_stop_blocking", &all->ranks[3]);
+    team_expect_right(all, rank_call_and_wait);
+    assert_true(sim_request_failure("ncclCommGetAsyncError:2"));
+    ASSERT_FAILS(rank_call_and_wait(&all->ranks[0]), AW_DEVICE_ERROR,
+                 "ncclCommGetAsyncError failed");
+}
+
+static void a_failed_rank_sends_nothing_and_an_abort_frees_the_rest(void **state) {
+    team *all = *state;
+    rank *failing = &all->ranks[0];
+    int (*waiting)(aw_nccl_comm) =
+        (int (*)(aw_nccl_comm))nccl_function(library, "sim_nccl_waiting");
+    for (int r = 1; r < all->count; r++) {
+        rank_start(&all->ranks[r], rank_call_and_wait);
+    }
+    while (waiting(failing->comm) < all->count - 1) {
+        usleep(1000);
+    }
+    assert_true(sim_request_failure(aw_context_facts(failing->context)->corex ? "cudaLaunchKernel"
+                                                                              : "cuLaunchKernel"));
+    ASSERT_FAILS(rank_call_and_wait(failing), AW_OUT_OF_MEMORY, "cannot launch");
+    assert_true(sim_request_failure("ncclAllReduce"));
+    ASSERT_FAILS(rank_call_and_wait(failing), AW_DEVICE_ERROR,
+                 "ncclAllReduce failed: a call of the system");
+    rank_expect_unwritten(failing);
+    assert_int_equal(waiting(failing->comm), all->count - 1);
+
+    tell_nccl("sim_nccl_abort", failing);
+    for (int r = 1; r < all->count; r++) {
+        assert_int_equal(rank_join(&all->ranks[r]), AW_DEVICE_ERROR);
+        assert_contains(all->ranks[r].error, "another rank");
+    }
+}
+
+static void whichever_call_fails_is_reported(void **state) {
+    (void)state;
+    team alone = team_open(library, 1);
+    int nth = 1;
+    for (;; nth++) {
+        char request[32];
+        snprintf(request, sizeof request, "any:%d", nth);
+        team_load(&alone, &plain);
+        assert_true(sim_request_failure(request));
+        const aw_status status = rank_call_and_wait(&alone.ranks[0]);
+        const int failures = sim_failures();
+        sim_request_failure(NULL);
+        assert_int_equal(status == AW_OK, failures == 0);
+        if (status == AW_OK) {
+            break;
+        }
+    }
+    assert_true(nth > 4);
+    rank_expect_right(&alone, &alone.ranks[0]);
+    team_close(&alone);
+}
+
+static void a_bi_v100_refuses_a_capture(void **state) {
+    rank *one = &((team *)*state)->ranks[1];
+    if (!aw_context_facts(one->context)->corex) {
+        skip();
+    }
+    aw_driver driver = {0};
+    aw_cu_context context = NULL;
+    aw_cu_graph graph = NULL;
+    ASSERT_OK(aw_driver_open(&driver));
+    assert_int_equal(driver.retain_primary(&context, 1), 0);
+    assert_int_equal(driver.push_context(context), 0);
+    assert_int_equal(driver.begin_capture(one->stream, AW_CU_STREAM_CAPTURE_MODE_RELAXED), 0);
+    ASSERT_FAILS(rank_enqueue(one, one->stream), AW_UNSUPPORTED, "cannot be captured");
+    assert_int_equal(driver.end_capture(one->stream, &graph), 0);
+    assert_int_equal(driver.destroy_graph(graph), 0);
+    assert_int_equal(driver.pop_context(&context), 0);
+    assert_int_equal(driver.release_primary(1), 0);
+    aw_driver_close(&driver);
+}
+
+#define WITH_RANKS(test) cmocka_unit_test_setup_teardown(test, open_ranks, close_ranks)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_cpu_or_a_process_without_nccl_is_refused),
+        WITH_RANKS(a_communicator_of_another_gpu_is_refused),
+        WITH_RANKS(with_two_copies_the_caller_names_the_functions),
+        WITH_RANKS(a_nonblocking_communicator_is_not_overtaken),
+        WITH_RANKS(a_failed_rank_sends_nothing_and_an_abort_frees_the_rest),
+        WITH_RANKS(whichever_call_fails_is_reported),
+        WITH_RANKS(a_bi_v100_refuses_a_capture),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
