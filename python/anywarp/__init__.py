@@ -8,6 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from anywarp._moe import MoE, fused_experts, route
 from anywarp._native import version as __version__
 from anywarp._products import gemv, grouped_linear, linear, matmul
+from anywarp.distributed import linear_allreduce
 
 __all__ = [
     "MoE",
@@ -16,6 +17,7 @@ __all__ = [
     "gemv",
     "grouped_linear",
     "linear",
+    "linear_allreduce",
     "matmul",
     "route",
 ]

@@ -254,9 +254,19 @@ def _check_block(
     gate: Tensor | None,
     expert_map: Tensor | None,
 ) -> None:
-    hidden = x.shape[-1]
     check_weight("router", router, x)
-    check_shape("router", router, [_check_experts(x, w1, w2, expert_map), hidden])
+    check_shape("router", router, [_check_experts(x, w1, w2, expert_map), x.shape[-1]])
+    _check_shared(x, gate_proj, up_proj, down_proj, gate)
+
+
+def _check_shared(
+    x: Tensor,
+    gate_proj: Tensor | None,
+    up_proj: Tensor | None,
+    down_proj: Tensor | None,
+    gate: Tensor | None,
+) -> None:
+    hidden = x.shape[-1]
     if gate_proj is None and up_proj is None and down_proj is None and gate is None:
         return
     if gate_proj is None or up_proj is None or down_proj is None:

@@ -52,20 +52,15 @@ def _result_dtype(name: str, out: Tensor | None, x: Tensor, shape: list[int]) ->
     return out.dtype
 
 
-def _linear(
-    names: tuple[str, str],
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    out: Tensor | None,
-    activation: int,
-) -> Tensor:
+def _linear_operands(
+    names: tuple[str, str], x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Checks them, and gives them as the operator takes them."""
     x, weight = _factors(names, x, weight, out)
     if weight.dim() == 1:
         check_shape(names[1], weight, [x.shape[-1]])
     else:
         check_shape(names[1], weight, ["N", x.shape[-1]])
-    shape = list(x.shape[:-1]) + list(weight.shape[:-1])
     matrix = weight.unsqueeze(0) if weight.dim() == 1 else weight
     if bias is not None:
         casts = out is None and autocast_dtype(x) is not None
@@ -74,6 +69,19 @@ def _linear(
             bias = bias.expand(matrix.shape[0])
         check_shape("bias", bias, [matrix.shape[0]])
         bias = bias.to(x.dtype) if casts else bias
+    return x, matrix, bias
+
+
+def _linear(
+    names: tuple[str, str],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+    activation: int,
+) -> Tensor:
+    x, matrix, bias = _linear_operands(names, x, weight, bias, out)
+    shape = list(x.shape[:-1]) + list(weight.shape[:-1])
     dtype = _result_dtype("output", out, x, shape)
     y: Tensor = torch.ops.anywarp.linear(x, matrix, bias, activation, dtype)
     y = y.squeeze(-1) if weight.dim() == 1 else y

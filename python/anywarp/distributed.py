@@ -1,0 +1,179 @@
+"""Several GPUs, on torch.distributed: a linear layer split along K, and the shards of a block."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from anywarp import _native
+from anywarp._checks import FLOATS, check_kind, check_shape, check_tensor
+from anywarp._moe import _SHARED, _check_experts, _check_shared
+from anywarp._products import _linear_operands
+from anywarp._torch import is_compiling
+
+if dist.is_available():
+    from torch.distributed import _functional_collectives
+
+__all__ = ["linear_allreduce", "shard_expert_parallel", "shard_range", "shard_tensor_parallel"]
+
+# The fast kernels want rows of whole 16-byte vectors.
+_WIDTH_MULTIPLE = 8
+
+
+def _check_group(group: object) -> None:
+    if not dist.is_available() or not dist.is_initialized():
+        raise RuntimeError(
+            "linear_allreduce needs a process group: call torch.distributed.init_process_group "
+            "first, or use anywarp.linear on one device"
+        )
+    # PyTorch would only warn, and leave this rank's part as the result.
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("group does not include this process")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a ProcessGroup or None, not {type(group).__name__}")
+
+
+def linear_allreduce(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+) -> Tensor:
+    """Sums input weight^T over the ranks, adds the bias once, and gives every rank the result.
+
+    The ranks exchange fp32 sums, so the result is rounded once, to the type of input.
+
+    Args:
+        input: [..., K], this rank's columns. K may differ between ranks, and be 0.
+        weight: [N, K], of the same type.
+        bias: [N], of that type or fp32. Every rank gives the whole of it.
+        group: None for the default process group.
+    """
+    if not is_compiling():
+        _check_group(group)
+    x, matrix, bias = _linear_operands(("input", "weight"), input, weight, bias, None)
+    if is_compiling():
+        sums = torch.ops.anywarp.linear(x, matrix, None, 0, torch.float32)
+        members = dist.group.WORLD if group is None else group
+        sums = _functional_collectives.all_reduce(sums, "sum", members)
+    else:
+        sums = x.new_empty((*x.shape[:-1], matrix.shape[0]), dtype=torch.float32)
+        if _native.linear(x, matrix, None, sums, 0, False) is None:
+            sums = torch.ops.anywarp.linear(x, matrix, None, 0, torch.float32)
+        if sums.numel() > 0:
+            dist.all_reduce(sums.detach(), group=group)
+    y: Tensor = (sums if bias is None else sums + bias).to(x.dtype)
+    return y.squeeze(-1) if weight.dim() == 1 else y
+
+
+def shard_range(size: int, rank: int, world_size: int, *, multiple: int = 1) -> slice:
+    """This rank's part of range(size), cut as evenly as it can be at multiples of `multiple`.
+
+    The first ranks get the larger parts, and the last ones may get none.
+    """
+    least_values = (("size", size, 0), ("world_size", world_size, 1), ("multiple", multiple, 1))
+    for name, value, least in (*least_values, ("rank", rank, 0)):
+        check_kind(name, value, (int,))
+        if value < least:
+            raise ValueError(f"{name} is {value}, but must be at least {least}")
+    if rank >= world_size:
+        raise ValueError(f"rank is {rank}, but must be below world_size, which is {world_size}")
+    each, extra = divmod(-(-size // multiple), world_size)
+    start, stop = (min(size, (r * each + min(r, extra)) * multiple) for r in (rank, rank + 1))
+    return slice(start, stop)
+
+
+def _copy(view: Tensor) -> Tensor:
+    """A view would keep the whole weight in memory."""
+    return view.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _check_weights(w1: Tensor, w2: Tensor, shared: dict[str, Tensor | None]) -> None:
+    check_tensor("w1", w1, FLOATS)
+    check_shape("w1", w1, ["E", "2I", "H"])
+    _check_experts(w1, w1, w2, None)
+    names = (*_SHARED, "shared_gate")
+    for name in shared:
+        if name not in names:
+            raise TypeError(f"{name} is no argument: a shared expert's are {', '.join(names)}")
+    _check_shared(w1, *(shared.get(name) for name in names))
+
+
+def _shard_shared(
+    shared: dict[str, Tensor | None], rank: int, busy_ranks: int, multiple: int
+) -> dict[str, Tensor]:
+    """Splits it by width over the first ranks: a block without routed work cannot run one."""
+    given = {name: weight for name, weight in shared.items() if weight is not None}
+    if not given or rank >= max(busy_ranks, 1):
+        return {}
+    width = given["shared_up_proj"].shape[0]
+    part = shard_range(width, rank, max(busy_ranks, 1), multiple=multiple)
+    if part.start == part.stop:
+        return {}
+    given["shared_gate_proj"] = given["shared_gate_proj"][part]
+    given["shared_up_proj"] = given["shared_up_proj"][part]
+    given["shared_down_proj"] = given["shared_down_proj"][:, part]
+    return {name: _copy(weight) for name, weight in given.items()}
+
+
+def shard_tensor_parallel(
+    w1: Tensor,
+    w2: Tensor,
+    rank: int,
+    world_size: int,
+    *,
+    multiple: int = _WIDTH_MULTIPLE,
+    **shared: Tensor | None,
+) -> dict[str, Tensor]:
+    """Gives this rank a part of every expert's width: its gate and up rows, and its down columns.
+
+    The ranks' outputs add up to the whole block's. Every rank keeps the whole router.
+
+    Args:
+        w1: [E, 2I, H], with the I gate rows first.
+        w2: [E, H, I].
+        rank: from 0 to world_size - 1.
+        world_size: it need not divide the widths.
+        multiple: widths are cut at multiples of this.
+        shared: MoE's shared_gate_proj, shared_up_proj, shared_down_proj and shared_gate, if the
+            block has a shared expert. That is split by width too.
+
+    Returns:
+        Copies, as keyword arguments for MoE, or without a shared expert for fused_experts too.
+    """
+    _check_weights(w1, w2, shared)
+    width = w2.shape[2]
+    part = shard_range(width, rank, world_size, multiple=multiple)
+    gate, up = w1[:, :width], w1[:, width:]
+    return {
+        "w1": torch.cat([gate[:, part].detach(), up[:, part].detach()], dim=1).contiguous(),
+        "w2": _copy(w2[:, :, part]),
+        **_shard_shared(shared, rank, min(world_size, -(-width // multiple)), multiple),
+    }
+
+
+def shard_expert_parallel(
+    w1: Tensor,
+    w2: Tensor,
+    rank: int,
+    world_size: int,
+    *,
+    multiple: int = _WIDTH_MULTIPLE,
+    **shared: Tensor | None,
+) -> dict[str, Tensor]:
+    """Gives this rank a run of whole experts, and the expert_map that finds them.
+
+    The arguments and the result are those of shard_tensor_parallel. world_size need not divide
+    the experts' count. A shared expert is split by width, so the ranks' sum counts it once.
+    """
+    _check_weights(w1, w2, shared)
+    experts = w1.shape[0]
+    part = shard_range(experts, rank, world_size)
+    expert_map = torch.full((experts,), -1, dtype=torch.int32, device=w1.device)
+    expert_map[part] = torch.arange(part.stop - part.start, dtype=torch.int32, device=w1.device)
+    return {
+        "w1": _copy(w1[part]),
+        "w2": _copy(w2[part]),
+        "expert_map": expert_map,
+        **_shard_shared(shared, rank, min(world_size, experts), multiple),
+    }
