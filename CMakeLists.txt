@@ -60,6 +60,7 @@ anywarp_gpu_images(image_sources)
 anywarp_build_id(build_id_source ${image_sources})
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
+include(cmake/CpuLoops.cmake)
 add_library(anywarp_objects OBJECT ${library_sources} ${image_sources} ${build_id_source}
                                    ${kernels_id_source})
 add_dependencies(anywarp_objects anywarp_kernels_id)

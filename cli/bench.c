@@ -1,7 +1,7 @@
 /* anywarp bench: our kernels beside the limits of the hardware, measured in the same run. */
-#include "bench_cublas.h"
 #include "bench_gemm.h"
 #include "bench_moe.h"
+#include "bench_rate.h"
 #include "commands.h"
 #include "message.h"
 
@@ -19,9 +19,8 @@ static aw_status report_reads(const bench_device *device, bench_report *report) 
 
 static bool bench_on(const bench_device *device, const bench_options *options) {
     double rate = 0;
-    const char *why_no_rate = "cuBLAS needs a GPU";
-    if (bench_on_gpu(device) && !options->reads &&
-        bench_cublas_rate(device, options->dtype, &rate) != AW_OK) {
+    const char *why_no_rate = NULL;
+    if (!options->reads && bench_arithmetic_rate(device, options->dtype, &rate) != AW_OK) {
         why_no_rate = aw_last_error();
     }
     bench_report report = bench_report_begin(options, device, rate, why_no_rate);

@@ -1,7 +1,7 @@
 #include "bench_gemm.h"
 
-#include "bench_cublas.h"
 #include "bench_gemm_report.h"
+#include "bench_rate.h"
 #include "message.h"
 
 #include "base/status.h"
@@ -10,14 +10,14 @@
 typedef struct suite {
     const bench_device *device;
     gemm_report report;
-    double rates[AW_BF16 + 1]; /* cuBLAS's, by type, once they are needed; 0 where it has none */
+    double rates[AW_BF16 + 1]; /* by type, once they are needed; 0 where there is none */
     bool rate_tried[AW_BF16 + 1];
 } suite;
 
 static double arithmetic_rate(suite *self, aw_dtype dtype) {
-    if (self->report.with_cublas && !self->rate_tried[dtype]) {
+    if ((self->report.with_cublas || !bench_on_gpu(self->device)) && !self->rate_tried[dtype]) {
         self->rate_tried[dtype] = true;
-        if (bench_cublas_rate(self->device, dtype, &self->rates[dtype]) != AW_OK) {
+        if (bench_arithmetic_rate(self->device, dtype, &self->rates[dtype]) != AW_OK) {
             print_diagnostic("the floor counts reads alone: %s", aw_last_error());
             self->rates[dtype] = 0;
         }

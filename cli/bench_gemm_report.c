@@ -24,7 +24,8 @@ gemm_report gemm_report_begin(const bench_options *options, const bench_device *
     bench_print_device(device);
     printf("%s", options->constant_weights ? "Constant weights. " : "");
     if (why_no_cublas) {
-        printf("There is no peer, and the floor counts reads alone (%s).\n", why_no_cublas);
+        printf("There is no peer%s (%s).\n",
+               bench_on_gpu(device) ? ", and the floor counts reads alone" : "", why_no_cublas);
     } else {
         printf("The peer is the faster of cuBLAS and cuBLASLt %s. speed is its time over the "
                "kernel's,\n"

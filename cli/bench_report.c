@@ -13,11 +13,13 @@ static const char *routing_name(const bench_options *options) {
 
 static void begin_json(bench_report *report, const bench_device *device) {
     const bench_options *options = report->options;
+    const double rate = report->arithmetic_rate > 0 ? report->arithmetic_rate : NAN;
     const bench_field fields[] = {
         {"dtype", json_string(dtype_label(options->dtype))},
         {"routing", json_string(routing_name(options))},
         {"constant_weights", json_boolean(options->constant_weights)},
-        {"cublas_tflops", bench_real(report->arithmetic_rate > 0 ? report->arithmetic_rate : NAN)},
+        {"cublas_tflops", bench_real(bench_on_gpu(device) ? rate : NAN)},
+        {"arithmetic_tflops", bench_real(rate)},
         {0},
     };
     report->document = bench_add_fields(
@@ -34,7 +36,10 @@ static void begin_table(const bench_report *report, const bench_device *device,
     }
     printf("%s, %s routing%s. ", dtype_label(options->dtype), routing_name(options),
            options->constant_weights ? ", constant weights" : "");
-    if (report->arithmetic_rate > 0) {
+    if (report->arithmetic_rate > 0 && !bench_on_gpu(device)) {
+        printf("The floor counts reads, and arithmetic at the threads' peak of %.0f GFLOP/s.\n",
+               1e3 * report->arithmetic_rate);
+    } else if (report->arithmetic_rate > 0) {
         printf("The floor counts reads, and arithmetic at cuBLAS's %.0f TFLOP/s.\n",
                report->arithmetic_rate);
     } else {

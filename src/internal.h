@@ -62,6 +62,9 @@ void aw_recording_destroy(aw_recording *recording);
  * memory is aligned to 16 bytes. */
 aw_status aw_probe_read(aw_context *context, const void *memory, int64_t bytes, aw_stream stream);
 
+/* Keeps every thread multiplying and adding in registers for a moment. CPU only. */
+aw_status aw_probe_arithmetic(aw_context *context, aw_dtype dtype, int64_t *operations);
+
 /* Enqueues a kernel that holds `blocks` multiprocessors for about this long. NVIDIA only. */
 aw_status aw_probe_occupy(aw_context *context, int blocks, int64_t microseconds, aw_stream stream);
 

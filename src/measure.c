@@ -115,6 +115,14 @@ aw_status aw_probe_read(aw_context *context, const void *memory, int64_t bytes, 
     AW_RETURN_ON_DEVICE(context, aw_gpu_read(context->device, memory, bytes, stream));
 }
 
+aw_status aw_probe_arithmetic(aw_context *context, aw_dtype dtype, int64_t *operations) {
+    if (on_gpu(context)) {
+        return AW_FAIL(AW_UNSUPPORTED, "only the CPU has a loop of bare multiply-adds");
+    }
+    *operations = aw_cpu_spin(context->device, &context->facts, dtype);
+    return AW_OK;
+}
+
 aw_status aw_probe_occupy(aw_context *context, int blocks, int64_t microseconds, aw_stream stream) {
     enum { LONGEST_MICROSECONDS = 60000000 }; /* a running kernel cannot be interrupted */
     if (blocks < 1 || microseconds < 0 || microseconds > LONGEST_MICROSECONDS) {

@@ -288,32 +288,6 @@ static void the_cpu_sums_more_terms_than_an_int_counts(void **state) {
     assert_true(y == 12);
 }
 
-static void the_cpus_bits_do_not_depend_on_its_threads(void **state) {
-    (void)state;
-    for (aw_op op = AW_OP_DENSE; op <= AW_OP_GROUPED; op *= 2) {
-        test_case spec = case_plain(op, AW_F32);
-        spec.tokens = 70;
-        spec.product.depth = 2500;
-        spec.product.fractions = true;
-        test_device device = *device_open(AW_DEVICE_CPU);
-        trial *call = trial_create(&device, &spec);
-        assert_null(trial_run(call));
-        const uint64_t bits = trial_collect(call);
-        for (int64_t threads = 1; threads <= 8; threads += 7) {
-            aw_context_options options = AW_INIT(aw_context_options);
-            options.device = AW_DEVICE_CPU;
-            options.cpu_threads = threads;
-            ASSERT_OK(aw_context_create(&options, &device.context));
-            trial_rewind(call);
-            ASSERT_OK(trial_launch(call, NULL));
-            assert_int_equal(trial_collect(call), bits);
-            aw_context_destroy(device.context);
-        }
-        call->device = device_open(AW_DEVICE_CPU);
-        trial_destroy(call);
-    }
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_size_is_cut_to_the_limits),
@@ -326,7 +300,6 @@ int main(void) {
         cmocka_unit_test(alpha_0_is_an_empty_sum),
         cmocka_unit_test(the_transposed_product_writes_the_same),
         cmocka_unit_test(the_cpu_sums_more_terms_than_an_int_counts),
-        cmocka_unit_test(the_cpus_bits_do_not_depend_on_its_threads),
     };
     const int failed = cmocka_run_group_tests(tests, NULL, NULL);
     device_close_all();

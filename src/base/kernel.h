@@ -16,6 +16,7 @@ typedef struct aw_facts {
     int processors; /* multiprocessors, or CPU threads */
     int64_t memory_bytes;
     int64_t cache_bytes;    /* the last level */
+    unsigned cpu_sets;      /* see cpu/sets.h */
     int warp_lanes;         /* this and the rest are 0 on the CPU */
     int compute_capability; /* 90 for 9.0 */
     int shared_bytes;       /* the most that one block may ask for */

@@ -55,6 +55,20 @@ aw_product aw_transposed_product(const aw_product *product) {
     return p;
 }
 
+static aw_product turned_if(bool wanted, const aw_product *product) {
+    const bool can =
+        product->bias.dtype == AW_DTYPE_NONE && product->offsets.dtype == AW_DTYPE_NONE;
+    return wanted && can ? aw_transposed_product(product) : *product;
+}
+
+aw_product aw_with_rows_of_y(const aw_product *product) {
+    return turned_if(product->y.row_stride == 1 && product->y.column_stride != 1, product);
+}
+
+aw_product aw_with_fewer_rows(const aw_product *product) {
+    return turned_if(product->n < product->m, product);
+}
+
 static void move_view(aw_matrices_view *view, int64_t matrix, int64_t row, int64_t column) {
     if (!view->data) { /* a factor that is not read */
         return;

@@ -20,6 +20,11 @@ void aw_settle_strides(aw_product *product);
 /* The same work as y^T = w x^T. The product is dense and has no bias. */
 aw_product aw_transposed_product(const aw_product *product);
 
+/* The product or its transpose, whichever has y's rows contiguous, or the fewer rows. A product
+ * with a bias or with groups is never turned. */
+aw_product aw_with_rows_of_y(const aw_product *product);
+aw_product aw_with_fewer_rows(const aw_product *product);
+
 /* A size or a position in a dense product's output. */
 typedef struct aw_extent {
     int64_t batch, m, n;

@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "context.h"
 #include "cpu/pool.h"
+#include "cpu/sets.h"
 
 #include <inttypes.h>
 #include <sched.h>
@@ -66,6 +67,7 @@ static aw_status cpu_open(const aw_context_options *options, void **device, aw_f
         .processors = (int)aw_min(threads, MOST_THREADS),
         .memory_bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
         .cache_bytes = last_cache_bytes(),
+        .cpu_sets = aw_cpu_sets(),
     };
     read_model_name(facts->name, sizeof facts->name);
     aw_pool *pool = NULL;

@@ -1,34 +1,40 @@
-/* Matrices of any strides in host memory, and the product from which the CPU kernels are built. */
+/* Matrices of any strides in host memory. */
 #ifndef AW_CPU_MATRIX_H
 #define AW_CPU_MATRIX_H
 
-#include "anywarp.h"
+#include "base/kernel.h"
+#include "base/sizes.h"
 
 static inline int64_t aw_index_of(const aw_tensor *matrix, int64_t row, int64_t column) {
     return row * matrix->stride[0] + column * matrix->stride[1];
 }
 
-/* Writes `count` elements of a row, from `column` on, as floats. */
-void aw_widen_row(const aw_tensor *matrix, int64_t row, int64_t column, int64_t count,
-                  float *restrict wide);
+typedef struct aw_cpu_matrix {
+    char *data;
+    aw_dtype dtype;
+    int64_t row_bytes, column_bytes;
+} aw_cpu_matrix;
 
-/* One product takes this many inputs and weight rows, and sums this many columns at a time. */
-enum { AW_TILE_INPUTS = 32, AW_TILE_FEATURES = 16, AW_TILE_DEPTH = 1024 };
+static inline aw_cpu_matrix aw_cpu_matrix_at(aw_matrices_view view, int64_t index) {
+    const int64_t element = aw_dtype_bytes(view.dtype);
+    char *data = view.pointers ? ((char *const *)view.data)[index]
+                               : view.data + index * view.batch_stride * element;
+    return (aw_cpu_matrix){data, view.dtype, view.row_stride * element,
+                           view.column_stride * element};
+}
 
-/* Dense fp32 vectors, each as long as a row of the weights. */
-typedef struct aw_tile_inputs {
-    int64_t count;
-    const float *vectors[AW_TILE_INPUTS];
-} aw_tile_inputs;
+/* The part that begins at this element. */
+static inline aw_cpu_matrix aw_cpu_corner(aw_cpu_matrix matrix, int64_t row, int64_t column) {
+    matrix.data += row * matrix.row_bytes + column * matrix.column_bytes;
+    return matrix;
+}
 
-typedef struct aw_tile_sums {
-    int64_t features; /* fewer than AW_TILE_FEATURES at the end of the weights */
-    float of[AW_TILE_INPUTS][AW_TILE_FEATURES];
-} aw_tile_sums;
+static inline bool aw_has_dense_rows(aw_cpu_matrix matrix) {
+    return matrix.column_bytes == aw_dtype_bytes(matrix.dtype);
+}
 
-/* sums->of[i][f] = inputs->vectors[i] . weights[first_row + f]. The order of each sum depends on
- * the length of a row and nothing else. */
-void aw_multiply_tile(const aw_tensor *weights, int64_t first_row, const aw_tile_inputs *inputs,
-                      aw_tile_sums *sums);
+static inline bool aw_has_dense_columns(aw_cpu_matrix matrix) {
+    return matrix.row_bytes == aw_dtype_bytes(matrix.dtype);
+}
 
 #endif

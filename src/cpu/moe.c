@@ -1,21 +1,22 @@
-/* moe_cpu_plain: the routed experts, or the whole block, for any shape and strides.
+/* The routed experts, or the whole block, for any shape and strides.
  *
- *   1. x is widened to fp32, after which y may overwrite it.
- *   2. The whole block computes its logits and routes them.
- *   3. Routes are sorted by expert and cut into groups.
- *   4. A task for each group and each 16 of the I columns computes silu(gate x) * up x.
- *   5. A task for each 16 of the H columns goes through every group, adds each route's weighted
- *      output to its token's sum, and writes those columns of y.
+ *   1. The whole block computes its logits and routes them.
+ *   2. Routes are sorted by expert and cut into groups.
+ *   3. A task for each group and some of the I columns gathers its rows of x, and stores
+ *      silu(gate x) * up x.
+ *   4. A task for some of the H columns goes through every group, adds each route's weighted output
+ *      to its token's sum, and writes those columns of y, which may by then overwrite x.
  *
  * The shared expert is a second bank, of one expert to which every token has a route. A token's sum
  * runs in the order of its experts and belongs to one task, so neither the threads nor the other
- * tokens change its bits. Nothing is rounded below fp32 before y. */
+ * tokens change its bits; and the tasks of step 4 are equal, however the routes fall. */
+#include "cpu/moe.h"
+
 #include "base/elements.h"
-#include "base/row_defaults.h"
-#include "base/sizes.h"
-#include "cpu/matrix.h"
+#include "base/product.h"
+#include "base/status.h"
+#include "cpu/product.h"
 #include "cpu/route.h"
-#include "cpu/rows.h"
 #include "cpu/sort.h"
 
 #include <math.h>
@@ -23,222 +24,179 @@
 /* ---- The workspace ---- */
 
 typedef struct bank_layout {
-    int64_t routes, groups, activations;
+    int64_t tokens, weights, groups, activations;
 } bank_layout;
 
 typedef struct layout {
-    int64_t inputs, sums, cursors;
+    int64_t sums, cursors;
     int64_t logits, ids, weights;
     bank_layout routed, shared;
     int64_t bytes;
 } layout;
 
+/* bf16 has fp32's range, and its instructions need it. fp16 could overflow. */
+static aw_dtype activation_type(const aw_problem *p) {
+    return p->dtype == AW_BF16 ? AW_BF16 : AW_F32;
+}
+
 static int64_t reserve(layout *at, int64_t count, size_t element_bytes) {
     return aw_reserve(&at->bytes, count * (int64_t)element_bytes);
 }
 
-static bank_layout lay_out_bank(layout *at, int64_t routes, int64_t experts, int64_t width) {
+static bank_layout lay_out_bank(layout *at, int64_t routes, int64_t experts, int64_t row_bytes) {
     bank_layout bank;
-    bank.routes = reserve(at, routes, sizeof(aw_sorted_route));
-    bank.groups = reserve(at, aw_most_groups(routes, experts), sizeof(aw_route_group));
-    bank.activations = reserve(at, routes * width, sizeof(float));
+    bank.tokens = reserve(at, routes, sizeof(int32_t));
+    bank.weights = reserve(at, routes, sizeof(float));
+    bank.groups =
+        reserve(at, routes / AW_STREAMED_ROWS + aw_min(routes, experts), sizeof(aw_route_group));
+    bank.activations = reserve(at, routes, (size_t)row_bytes);
     return bank;
 }
 
 static layout lay_out(const aw_problem *p) {
     const int64_t routes = p->tokens * p->top_k;
+    const int64_t element = aw_dtype_bytes(activation_type(p));
     layout at = {0};
-    at.inputs = reserve(&at, p->tokens * p->hidden, sizeof(float));
-    at.sums = reserve(&at, p->tokens * aw_round_up(p->hidden, AW_TILE_FEATURES), sizeof(float));
+    at.sums = reserve(&at, p->tokens * p->hidden, sizeof(float));
     at.cursors = reserve(&at, p->experts, sizeof(int32_t));
-    at.routed = lay_out_bank(&at, routes, p->experts, p->width);
+    at.routed = lay_out_bank(&at, routes, p->experts, p->width * element);
     if (p->op == AW_OP_MOE) {
         at.logits = reserve(&at, p->tokens * p->global_experts, sizeof(float));
         at.ids = reserve(&at, routes, sizeof(int32_t));
         at.weights = reserve(&at, routes, sizeof(float));
     }
     if (p->shared_width > 0) {
-        at.shared = lay_out_bank(&at, p->tokens, 1, p->shared_width);
+        at.shared = lay_out_bank(&at, p->tokens, 1, p->shared_width * element);
     }
     return at;
 }
 
-/* ---- What the tasks share ---- */
+int64_t aw_cpu_moe_workspace(const aw_facts *facts, const aw_problem *problem) {
+    (void)facts;
+    return lay_out(problem).bytes;
+}
 
-/* A matrix for each expert, `step` elements apart. */
-typedef struct stack {
-    aw_tensor first;
-    int64_t step;
-} stack;
+/* ---- What the tasks share ---- */
 
 /* Experts of one width, and the routes to them. */
 typedef struct bank {
-    stack gate, up, down;
+    aw_matrices_view gate, up, down;
     int64_t width;
+    double expert_rows; /* on average */
+    aw_method gate_up_method, down_method;
+    int64_t task_features; /* of step 3 */
     aw_sorted_routes sorted;
-    float *activations; /* [routes, width] */
+    aw_cpu_matrix activations; /* [routes, width] */
 } bank;
 
-typedef struct block {
+typedef struct call {
     const aw_problem *problem;
-    float *inputs; /* [T, H] */
-    float *logits; /* [T, G] */
-    float *sums;   /* [H / 16, T, 16], so that a task's are together */
+    const aw_loops *loops;
+    aw_pool *pool;
+    aw_scratch *scratch; /* the calling thread's */
+    char *workspace;
+    layout at;
+    int threads;
+    aw_cpu_matrix x, y;
+    int64_t task_columns; /* of step 4 */
     bank routed, shared;
-} block;
+} call;
 
-static aw_tensor moved_by(aw_tensor tensor, int64_t elements) {
-    const int64_t bytes = elements * aw_dtype_bytes(tensor.dtype);
-    tensor.data = (char *)tensor.data + bytes;
-    tensor.bytes -= bytes;
-    return tensor;
-}
-
-static stack stack_of_rows(const aw_tensor *matrices, int64_t first_row, int64_t rows) {
-    aw_tensor first = aw_matrix(matrices->data, matrices->bytes, (aw_dtype)matrices->dtype, rows,
-                                matrices->shape[2]);
-    first.stride[0] = matrices->stride[1];
-    first.stride[1] = matrices->stride[2];
-    return (stack){moved_by(first, first_row * first.stride[0]), matrices->stride[0]};
-}
-
-static void multiply(const stack *weights, int64_t expert, int64_t first_row,
-                     const aw_tile_inputs *inputs, aw_tile_sums *sums) {
-    const aw_tensor matrix = moved_by(weights->first, expert * weights->step);
-    aw_multiply_tile(&matrix, first_row, inputs, sums);
-}
-
-static void point_at_rows(aw_tile_inputs *inputs, const float *matrix, int64_t columns,
-                          int64_t first_row, int64_t count) {
-    inputs->count = count;
-    for (int64_t i = 0; i < count; i++) {
-        inputs->vectors[i] = matrix + (first_row + i) * columns;
-    }
-}
-
-static float sigmoid(float value) { return 1 / (1 + expf(-value)); }
-
-/* ---- The tasks ---- */
-
-static void widen_inputs(void *user, int64_t index) {
-    const block *b = user;
-    const aw_problem *p = b->problem;
-    const int64_t end = aw_min((index + 1) * AW_TILE_INPUTS, p->tokens);
-    for (int64_t token = index * AW_TILE_INPUTS; token < end; token++) {
-        aw_widen_row(&p->x, token, 0, p->hidden, b->inputs + token * p->hidden);
-    }
-}
-
-static void compute_logits(void *user, int64_t index) {
-    const block *b = user;
-    const aw_problem *p = b->problem;
-    const int64_t tiles = aw_ceil_div(p->global_experts, AW_TILE_FEATURES);
-    const int64_t token = index / tiles * AW_TILE_INPUTS;
-    const int64_t expert = index % tiles * AW_TILE_FEATURES;
-    aw_tile_inputs inputs;
-    aw_tile_sums logits;
-    point_at_rows(&inputs, b->inputs, p->hidden, token, aw_min(AW_TILE_INPUTS, p->tokens - token));
-    aw_multiply_tile(&p->router, expert, &inputs, &logits);
-    for (int64_t i = 0; i < inputs.count; i++) {
-        memcpy(b->logits + (token + i) * p->global_experts + expert, logits.of[i],
-               (size_t)logits.features * sizeof(float));
-    }
-}
-
-static void weigh_shared_routes(void *user, int64_t index) {
-    const block *b = user;
-    const aw_problem *p = b->problem;
-    const aw_route_group *group = &b->shared.sorted.groups[index];
-    const bool gated = p->shared_gate.dtype != AW_DTYPE_NONE;
-    aw_tile_sums gates;
-    if (gated) {
-        aw_tile_inputs inputs;
-        point_at_rows(&inputs, b->inputs, p->hidden, group->first, group->count);
-        aw_multiply_tile(&p->shared_gate, 0, &inputs, &gates);
-    }
-    for (int32_t i = 0; i < group->count; i++) {
-        const int32_t token = group->first + i;
-        b->shared.sorted.routes[token] =
-            (aw_sorted_route){token, gated ? sigmoid(gates.of[i][0]) : 1};
-    }
-}
+/* ---- Gate and up ---- */
 
 static int64_t activation_tasks(const bank *experts) {
-    return experts->sorted.group_count * aw_ceil_div(experts->width, AW_TILE_FEATURES);
+    return experts->sorted.group_count > 0
+               ? experts->sorted.group_count * aw_ceil_div(experts->width, experts->task_features)
+               : 0;
 }
 
-static void activate(void *user, int64_t index) {
-    const block *b = user;
-    const bank *experts = &b->routed;
+static void activate(void *user, int64_t index, aw_scratch *scratch) {
+    const call *c = user;
+    /* The shared expert's tasks are the longest, so they go first. */
+    const bank *experts = &c->shared;
     if (index >= activation_tasks(experts)) {
         index -= activation_tasks(experts);
-        experts = &b->shared;
+        experts = &c->routed;
     }
-    const int64_t tiles = aw_ceil_div(experts->width, AW_TILE_FEATURES);
-    const aw_route_group *group = &experts->sorted.groups[index / tiles];
-    const int64_t column = index % tiles * AW_TILE_FEATURES;
+    const int64_t parts = aw_ceil_div(experts->width, experts->task_features);
+    const aw_route_group *group = &experts->sorted.groups[index / parts];
+    const int64_t column = index % parts * experts->task_features;
+    const aw_block block = {
+        .inputs = c->x,
+        .row_of = experts->sorted.tokens + group->first,
+        .weights = aw_cpu_corner(aw_cpu_matrix_at(experts->gate, group->expert), column, 0),
+        .second = aw_cpu_corner(aw_cpu_matrix_at(experts->up, group->expert), column, 0),
+        .rows = group->count,
+        .features = aw_min(experts->task_features, experts->width - column),
+        .terms = c->problem->hidden};
+    aw_multiply(experts->gate_up_method, &block, scratch);
+    for (int64_t i = 0; i < block.rows; i++) {
+        c->loops->swiglu(scratch->sums[i], scratch->sums[i] + AW_SECOND_SUMS, block.features);
+        c->loops->store(scratch->sums[i], block.features,
+                        aw_cpu_corner(experts->activations, group->first + i, column));
+    }
+}
 
-    aw_tile_inputs inputs = {.count = group->count};
-    for (int64_t i = 0; i < inputs.count; i++) {
-        const int64_t token = experts->sorted.routes[group->first + i].token;
-        inputs.vectors[i] = b->inputs + token * b->problem->hidden;
-    }
-    aw_tile_sums gate;
-    aw_tile_sums up;
-    multiply(&experts->gate, group->expert, column, &inputs, &gate);
-    multiply(&experts->up, group->expert, column, &inputs, &up);
-    for (int64_t i = 0; i < inputs.count; i++) {
-        float *activations = experts->activations + (group->first + i) * experts->width + column;
-        for (int64_t f = 0; f < gate.features; f++) {
-            activations[f] = gate.of[i][f] * sigmoid(gate.of[i][f]) * up.of[i][f];
+/* ---- Down, and the weighted sum ---- */
+
+static aw_cpu_matrix down_of(const bank *experts, int64_t group, int64_t column) {
+    return aw_cpu_corner(aw_cpu_matrix_at(experts->down, experts->sorted.groups[group].expert),
+                         column, 0);
+}
+
+static void add_outputs(const bank *experts, int64_t column, int64_t columns, float *sums,
+                        aw_scratch *scratch) {
+    const aw_sorted_routes *sorted = &experts->sorted;
+    for (int64_t g = 0; g < sorted->group_count; g++) {
+        const int64_t first = sorted->groups[g].first;
+        const aw_block block = {
+            .inputs = aw_cpu_corner(experts->activations, first, 0),
+            .weights = down_of(experts, g, column),
+            .next = g + 1 < sorted->group_count ? down_of(experts, g + 1, column).data : NULL,
+            .rows = sorted->groups[g].count,
+            .features = columns,
+            .terms = experts->width};
+        aw_multiply(experts->down_method, &block, scratch);
+        for (int64_t i = 0; i < block.rows; i++) {
+            aw_add_scaled(sums + sorted->tokens[first + i] * columns, sorted->weights[first + i],
+                          scratch->sums[i], columns);
         }
     }
 }
 
-static void add_outputs(const bank *experts, int64_t column, float *sums) {
-    for (int64_t g = 0; g < experts->sorted.group_count; g++) {
-        const aw_route_group *group = &experts->sorted.groups[g];
-        aw_tile_inputs inputs;
-        aw_tile_sums outputs;
-        point_at_rows(&inputs, experts->activations, experts->width, group->first, group->count);
-        multiply(&experts->down, group->expert, column, &inputs, &outputs);
-        for (int64_t i = 0; i < inputs.count; i++) {
-            const aw_sorted_route route = experts->sorted.routes[group->first + i];
-            float *token_sums = sums + (int64_t)route.token * AW_TILE_FEATURES;
-            for (int64_t f = 0; f < outputs.features; f++) {
-                token_sums[f] += route.weight * outputs.of[i][f];
-            }
-        }
-    }
-}
-
-static void project_down(void *user, int64_t index) {
-    const block *b = user;
-    const aw_problem *p = b->problem;
-    const int64_t column = index * AW_TILE_FEATURES;
-    const int64_t features = aw_min(AW_TILE_FEATURES, p->hidden - column);
-    float *sums = b->sums + column * p->tokens;
-    memset(sums, 0, (size_t)p->tokens * AW_TILE_FEATURES * sizeof(float));
-    add_outputs(&b->routed, column, sums);
-    add_outputs(&b->shared, column, sums);
+static void project_down(void *user, int64_t index, aw_scratch *scratch) {
+    const call *c = user;
+    const aw_problem *p = c->problem;
+    const int64_t column = index * c->task_columns;
+    const int64_t columns = aw_min(c->task_columns, p->hidden - column);
+    float *sums = (float *)(c->workspace + c->at.sums) + column * p->tokens; /* [T, columns] */
+    memset(sums, 0, (size_t)(p->tokens * columns) * sizeof(float));
+    add_outputs(&c->routed, column, columns, sums, scratch);
+    add_outputs(&c->shared, column, columns, sums, scratch);
     for (int64_t token = 0; token < p->tokens; token++) {
-        for (int64_t f = 0; f < features; f++) {
-            aw_store_float(p->y.data, p->dtype, aw_index_of(&p->y, token, column + f),
-                           sums[token * AW_TILE_FEATURES + f]);
-        }
+        c->loops->store(sums + token * columns, columns, aw_cpu_corner(c->y, token, column));
     }
 }
 
 /* ---- The steps ---- */
 
-static void place_bank(bank *experts, char *workspace, const bank_layout *at) {
-    experts->sorted.routes = (aw_sorted_route *)(workspace + at->routes);
-    experts->sorted.groups = (aw_route_group *)(workspace + at->groups);
-    experts->activations = (float *)(workspace + at->activations);
+static aw_tensor scratch_matrix(const call *c, int64_t offset, aw_dtype dtype, int64_t columns) {
+    const int64_t rows = c->problem->tokens;
+    return aw_matrix(c->workspace + offset, rows * columns * aw_dtype_bytes(dtype), dtype, rows,
+                     columns);
 }
 
-static aw_tensor scratch_matrix(void *data, aw_dtype dtype, int64_t rows, int64_t columns) {
-    return aw_matrix(data, rows * columns * aw_dtype_bytes(dtype), dtype, rows, columns);
+static void project(const call *c, const aw_tensor *weights, const aw_tensor *output) {
+    const aw_problem *p = c->problem;
+    const aw_product product = {.batch = 1,
+                                .m = p->tokens,
+                                .n = weights->shape[0],
+                                .k = p->hidden,
+                                .x = aw_matrices_of(&p->x),
+                                .w = aw_matrices_of(weights),
+                                .y = aw_matrices_of(output),
+                                .alpha = 1};
+    aw_cpu_multiply_all(c->pool, c->loops, &product, c->scratch);
 }
 
 /* The caller's ids and weights are optional, and may be narrower than those that we use. */
@@ -258,86 +216,104 @@ static void report_routing(const aw_problem *p, const int32_t *ids, const float 
     }
 }
 
-static void prepare_routed(aw_pool *pool, block *b, char *workspace, const layout *at) {
-    const aw_problem *p = b->problem;
+/* The bank's matrices, width and rows are set. */
+static void place_bank(const call *c, bank *experts, const bank_layout *at) {
+    /* One method serves gate and up, so unlike layouts need the one that takes any. */
+    aw_matrices_view both = experts->gate;
+    both.row_stride = experts->up.row_stride == both.row_stride ? both.row_stride : 0;
+    both.column_stride = experts->up.column_stride == both.column_stride ? both.column_stride : 0;
+    experts->gate_up_method = aw_method_for(c->loops, both, experts->expert_rows);
+    experts->down_method = aw_method_for(c->loops, experts->down, experts->expert_rows);
+    experts->sorted =
+        (aw_sorted_routes){.tokens = (int32_t *)(c->workspace + at->tokens),
+                           .weights = (float *)(c->workspace + at->weights),
+                           .groups = (aw_route_group *)(c->workspace + at->groups),
+                           .most_rows = (int32_t)aw_min(experts->gate_up_method.most_rows,
+                                                        experts->down_method.most_rows)};
+    const aw_dtype dtype = activation_type(c->problem);
+    experts->activations =
+        (aw_cpu_matrix){c->workspace + at->activations, dtype,
+                        experts->width * aw_dtype_bytes(dtype), aw_dtype_bytes(dtype)};
+}
+
+static void prepare_routed(call *c) {
+    const aw_problem *p = c->problem;
     aw_routing routing = {.ids = p->ids, .weights = p->weights, .renormalize = p->renormalize};
     if (p->op == AW_OP_MOE) {
-        b->logits = (float *)(workspace + at->logits);
-        routing.logits = scratch_matrix(b->logits, AW_F32, p->tokens, p->global_experts);
-        routing.ids = scratch_matrix(workspace + at->ids, AW_I32, p->tokens, p->top_k);
-        routing.weights = scratch_matrix(workspace + at->weights, AW_F32, p->tokens, p->top_k);
-        const int64_t tasks = aw_ceil_div(p->tokens, AW_TILE_INPUTS) *
-                              aw_ceil_div(p->global_experts, AW_TILE_FEATURES);
-        aw_parallel_for(pool, tasks, compute_logits, b);
-        aw_route_tokens(pool, &routing);
+        routing.logits = scratch_matrix(c, c->at.logits, AW_F32, p->global_experts);
+        routing.ids = scratch_matrix(c, c->at.ids, AW_I32, p->top_k);
+        routing.weights = scratch_matrix(c, c->at.weights, AW_F32, p->top_k);
+        project(c, &p->router, &routing.logits);
+        aw_route_tokens(c->pool, &routing);
         report_routing(p, routing.ids.data, routing.weights.data);
     }
-    b->routed = (bank){
-        .gate = stack_of_rows(&p->gate_up, 0, p->width),
-        .up = stack_of_rows(&p->gate_up, p->width, p->width),
-        .down = stack_of_rows(&p->down, 0, p->hidden),
-        .width = p->width,
-    };
-    place_bank(&b->routed, workspace, &at->routed);
-    aw_sort_routes(p, &routing.ids, &routing.weights, (int32_t *)(workspace + at->cursors),
-                   &b->routed.sorted);
+    bank *experts = &c->routed;
+    *experts = (bank){.gate = aw_matrices_of(&p->gate_up),
+                      .up = aw_matrices_of(&p->gate_up),
+                      .down = aw_matrices_of(&p->down),
+                      .width = p->width,
+                      .expert_rows = (double)(p->tokens * p->top_k) / (double)p->global_experts};
+    experts->up.data += p->width * experts->up.row_stride * aw_dtype_bytes(p->dtype);
+    place_bank(c, experts, &c->at.routed);
+    aw_sort_routes(p, &routing.ids, &routing.weights, (int32_t *)(c->workspace + c->at.cursors),
+                   &experts->sorted);
 }
 
-static void prepare_shared(aw_pool *pool, block *b, char *workspace, const layout *at) {
-    const aw_problem *p = b->problem;
-    b->shared = (bank){
-        .gate.first = p->shared_gate_proj,
-        .up.first = p->shared_up_proj,
-        .down.first = p->shared_down_proj,
-        .width = p->shared_width,
-    };
-    place_bank(&b->shared, workspace, &at->shared);
-    aw_append_groups(&b->shared.sorted, 0, 0, (int32_t)p->tokens);
-    aw_parallel_for(pool, b->shared.sorted.group_count, weigh_shared_routes, b);
-}
-
-static aw_status launch(void *device, const aw_problem *p, void *workspace, aw_stream stream) {
-    (void)stream;
-    aw_pool *pool = device;
-    char *base = workspace;
-    const layout at = lay_out(p);
-    block b = {
-        .problem = p,
-        .inputs = (float *)(base + at.inputs),
-        .sums = (float *)(base + at.sums),
-    };
-    aw_parallel_for(pool, aw_ceil_div(p->tokens, AW_TILE_INPUTS), widen_inputs, &b);
-    prepare_routed(pool, &b, base, &at);
-    if (p->shared_width > 0) {
-        prepare_shared(pool, &b, base, &at);
+static void prepare_shared(call *c) {
+    const aw_problem *p = c->problem;
+    bank *expert = &c->shared;
+    *expert = (bank){.gate = aw_matrices_of(&p->shared_gate_proj),
+                     .up = aw_matrices_of(&p->shared_up_proj),
+                     .down = aw_matrices_of(&p->shared_down_proj),
+                     .width = p->shared_width,
+                     .expert_rows = (double)p->tokens};
+    place_bank(c, expert, &c->at.shared);
+    aw_append_groups(&expert->sorted, 0, 0, (int32_t)p->tokens);
+    const bool gated = p->shared_gate.dtype != AW_DTYPE_NONE;
+    if (gated) {
+        const aw_tensor logits = scratch_matrix(c, c->at.shared.weights, AW_F32, 1);
+        project(c, &p->shared_gate, &logits);
     }
-    aw_parallel_for(pool, activation_tasks(&b.routed) + activation_tasks(&b.shared), activate, &b);
-    aw_parallel_for(pool, aw_ceil_div(p->hidden, AW_TILE_FEATURES), project_down, &b);
+    float *weights = expert->sorted.weights;
+    for (int32_t token = 0; token < p->tokens; token++) {
+        expert->sorted.tokens[token] = token;
+        weights[token] = gated ? 1 / (1 + expf(-weights[token])) : 1;
+    }
+}
+
+static void share_out(const call *c, bank *experts) {
+    if (experts->sorted.group_count > 0) {
+        const aw_weight_set weights = {c->routed.sorted.group_count + c->shared.sorted.group_count,
+                                       experts->width,
+                                       c->problem->hidden * aw_dtype_bytes(c->problem->dtype)};
+        experts->task_features =
+            aw_task_features(experts->gate_up_method, weights, AW_SECOND_SUMS, c->threads);
+    }
+}
+
+aw_status aw_cpu_moe(aw_pool *pool, const aw_loops *loops, const aw_problem *p, void *workspace) {
+    const double work =
+        (double)p->tokens * (double)p->hidden * (double)(p->top_k * p->width + p->shared_width);
+    call c = {.problem = p,
+              .loops = loops,
+              .pool = pool,
+              .workspace = workspace,
+              .at = lay_out(p),
+              .threads = aw_threads_for(pool, work),
+              .x = aw_cpu_matrix_at(aw_matrices_of(&p->x), 0),
+              .y = aw_cpu_matrix_at(aw_matrices_of(&p->y), 0)};
+    AW_TRY(aw_borrow_scratch(pool, &c.scratch));
+    prepare_routed(&c);
+    if (p->shared_width > 0) {
+        prepare_shared(&c);
+    }
+    share_out(&c, &c.routed);
+    share_out(&c, &c.shared);
+    aw_parallel_for(pool, activation_tasks(&c.routed) + activation_tasks(&c.shared), activate, &c,
+                    c.scratch);
+    const aw_weight_set down = {1, p->hidden, p->width * aw_dtype_bytes(p->dtype)};
+    c.task_columns = aw_task_features(c.routed.down_method, down, AW_MOST_FEATURES, c.threads);
+    aw_parallel_for(pool, aw_ceil_div(p->hidden, c.task_columns), project_down, &c, c.scratch);
+    aw_return_scratch(pool, c.scratch);
     return AW_OK;
 }
-
-/* ---- The row ---- */
-
-/* A thread widens, or multiplies and adds, about 10,000 weights in a microsecond. */
-static double cost(const aw_facts *facts, const aw_problem *p) {
-    const int64_t routes = p->tokens * p->top_k;
-    const int64_t passes = routes + aw_min(routes, p->experts);
-    const int64_t rows = 3 * (passes * p->width + (p->tokens + 1) * p->shared_width);
-    return 1e-4 * (double)rows * (double)p->hidden / facts->processors;
-}
-
-static int64_t workspace_bytes(const aw_facts *facts, const aw_problem *problem) {
-    (void)facts;
-    return lay_out(problem).bytes;
-}
-
-const aw_kernel aw_moe_cpu_plain = {
-    .name = "moe_cpu_plain",
-    .ops = AW_OP_EXPERTS | AW_OP_MOE,
-    .device = AW_DEVICE_CPU,
-    .tile = {.tokens = AW_TILE_INPUTS, .features = AW_TILE_FEATURES, .depth = AW_TILE_DEPTH},
-    .refusal = aw_refuses_nothing,
-    .cost = cost,
-    .workspace_bytes = workspace_bytes,
-    .launch = launch,
-};

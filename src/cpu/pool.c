@@ -6,11 +6,21 @@
 
 #include <fenv.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
+
+enum {
+    /* A sleeper takes tens of microseconds to wake, and a call has several steps. */
+    WATCH_NANOSECONDS = 100000,
+    THREAD_WORK = 1 << 16, /* multiply-adds */
+    SPARE_SCRATCHES = 16,
+    STACK_BYTES = sizeof(aw_scratch) + (1 << 20)
+};
 
 /* Lives on its caller's stack. */
 typedef struct loop {
@@ -18,8 +28,8 @@ typedef struct loop {
     void *user;
     int64_t count;
     _Atomic int64_t next_index;
-    fenv_t float_modes; /* the caller's, so that the bits do not depend on who runs a task */
-    int workers;        /* inside it now; this and `next` are guarded by the pool's lock */
+    fenv_t float_modes;  /* the caller's, so that the bits do not depend on who runs a task */
+    _Atomic int workers; /* inside it now; this and `next` change under the pool's lock */
     struct loop *next;
 } loop;
 
@@ -29,18 +39,47 @@ struct aw_pool {
     pthread_cond_t loop_posted;
     pthread_cond_t loop_left;
     loop *loops;
+    _Atomic int changes; /* counts the loops posted, and the stop */
     bool stopping;
+    _Atomic(aw_scratch *) spares[SPARE_SCRATCHES];
     int worker_count;
     pthread_t workers[];
 };
 
-static void run_tasks(loop *work) {
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+/* Waits briefly, without sleeping, for the value to be, or cease to be, `mark`. Yielding lets a
+ * thread that shares this processor get on with what is awaited. */
+static void watch(_Atomic int *value, int mark, bool until_equal) {
+    const int64_t deadline = nanoseconds() + WATCH_NANOSECONDS;
+    while ((atomic_load_explicit(value, memory_order_relaxed) == mark) != until_equal &&
+           nanoseconds() < deadline) {
+        sched_yield();
+    }
+}
+
+/* It is held only for moments, so sleeping on it would cost more than trying again. */
+static void lock(aw_pool *pool) {
+    for (int tries = 0; tries < 100; tries++) {
+        if (pthread_mutex_trylock(&pool->lock) == 0) {
+            return;
+        }
+        sched_yield();
+    }
+    pthread_mutex_lock(&pool->lock);
+}
+
+static void run_tasks(loop *work, aw_scratch *scratch) {
     for (;;) {
         const int64_t index = atomic_fetch_add_explicit(&work->next_index, 1, memory_order_relaxed);
         if (index >= work->count) {
             return;
         }
-        work->task(work->user, index);
+        work->task(work->user, index, scratch);
     }
 }
 
@@ -60,20 +99,32 @@ static void withdraw(aw_pool *pool, const loop *work) {
     }
 }
 
+/* The lock is held before and after. */
+static void await_change(aw_pool *pool) {
+    const int seen = pool->changes;
+    pthread_mutex_unlock(&pool->lock);
+    watch(&pool->changes, seen, false);
+    lock(pool);
+    while (pool->changes == seen) {
+        pthread_cond_wait(&pool->loop_posted, &pool->lock);
+    }
+}
+
 static void *serve(void *argument) {
     aw_pool *pool = argument;
-    pthread_mutex_lock(&pool->lock);
+    aw_scratch scratch;
+    lock(pool);
     while (!pool->stopping) {
         loop *work = pool->loops;
         if (!work) {
-            pthread_cond_wait(&pool->loop_posted, &pool->lock);
+            await_change(pool);
             continue;
         }
         work->workers++;
         pthread_mutex_unlock(&pool->lock);
         fesetenv(&work->float_modes);
-        run_tasks(work);
-        pthread_mutex_lock(&pool->lock);
+        run_tasks(work, &scratch);
+        lock(pool);
         withdraw(pool, work);
         if (--work->workers == 0) {
             pthread_cond_broadcast(&pool->loop_left);
@@ -83,15 +134,16 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-void aw_parallel_for(aw_pool *pool, int64_t count, aw_task task, void *user) {
+void aw_parallel_for(aw_pool *pool, int64_t count, aw_task task, void *user, aw_scratch *scratch) {
     loop work = {.task = task, .user = user, .count = count};
     if (count <= 1 || pool->worker_count == 0 || getpid() != pool->process) {
-        run_tasks(&work);
+        run_tasks(&work, scratch);
         return;
     }
     fegetenv(&work.float_modes);
-    pthread_mutex_lock(&pool->lock);
+    lock(pool);
     *link_to(pool, &work) = &work;
+    pool->changes++;
     pthread_mutex_unlock(&pool->lock);
     if (count > pool->worker_count) {
         pthread_cond_broadcast(&pool->loop_posted);
@@ -101,9 +153,10 @@ void aw_parallel_for(aw_pool *pool, int64_t count, aw_task task, void *user) {
         }
     }
 
-    run_tasks(&work);
+    run_tasks(&work, scratch);
 
-    pthread_mutex_lock(&pool->lock);
+    watch(&work.workers, 0, true);
+    lock(pool);
     withdraw(pool, &work);
     while (work.workers > 0) {
         pthread_cond_wait(&pool->loop_left, &pool->lock);
@@ -111,17 +164,49 @@ void aw_parallel_for(aw_pool *pool, int64_t count, aw_task task, void *user) {
     pthread_mutex_unlock(&pool->lock);
 }
 
+int aw_threads_for(const aw_pool *pool, double work) {
+    const int threads = pool->worker_count + 1;
+    return work < (double)THREAD_WORK * threads ? 1 + (int)(work / THREAD_WORK) : threads;
+}
+
+aw_status aw_borrow_scratch(aw_pool *pool, aw_scratch **scratch) {
+    for (int i = 0; i < SPARE_SCRATCHES; i++) {
+        *scratch = atomic_exchange(&pool->spares[i], NULL);
+        if (*scratch) {
+            return AW_OK;
+        }
+    }
+    *scratch = aligned_alloc(_Alignof(aw_scratch), sizeof **scratch);
+    return *scratch ? AW_OK
+                    : AW_FAIL(AW_OUT_OF_MEMORY, "no memory for a thread's %zu bytes of scratch",
+                              sizeof **scratch);
+}
+
+void aw_return_scratch(aw_pool *pool, aw_scratch *scratch) {
+    for (int i = 0; i < SPARE_SCRATCHES && scratch; i++) {
+        scratch = atomic_exchange(&pool->spares[i], scratch);
+    }
+    free(scratch);
+}
+
 /* Workers block every signal, so that the program's handlers run on its own threads. */
 static void start_workers(aw_pool *pool, int count) {
     sigset_t all;
     sigset_t before;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    /* The default is the process's limit, from which thread-local storage is taken too. */
+    size_t usual_bytes = 0;
+    pthread_attr_getstacksize(&attributes, &usual_bytes);
+    pthread_attr_setstacksize(&attributes, usual_bytes > STACK_BYTES ? usual_bytes : STACK_BYTES);
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     while (pool->worker_count < count &&
-           pthread_create(&pool->workers[pool->worker_count], NULL, serve, pool) == 0) {
+           pthread_create(&pool->workers[pool->worker_count], &attributes, serve, pool) == 0) {
         pool->worker_count++;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
 }
 
 aw_status aw_pool_create(int threads, aw_pool **pool) {
@@ -151,6 +236,7 @@ void aw_pool_destroy(aw_pool *pool) {
     if (getpid() == pool->process) {
         pthread_mutex_lock(&pool->lock);
         pool->stopping = true;
+        pool->changes++;
         pthread_cond_broadcast(&pool->loop_posted);
         pthread_mutex_unlock(&pool->lock);
         for (int i = 0; i < pool->worker_count; i++) {
@@ -159,6 +245,9 @@ void aw_pool_destroy(aw_pool *pool) {
         pthread_cond_destroy(&pool->loop_left);
         pthread_cond_destroy(&pool->loop_posted);
         pthread_mutex_destroy(&pool->lock);
+    }
+    for (int i = 0; i < SPARE_SCRATCHES; i++) {
+        free(pool->spares[i]);
     }
     free(pool);
 }

@@ -2,7 +2,7 @@
 #ifndef AW_CPU_POOL_H
 #define AW_CPU_POOL_H
 
-#include "anywarp.h"
+#include "cpu/multiply.h"
 
 typedef struct aw_pool aw_pool;
 
@@ -10,11 +10,18 @@ typedef struct aw_pool aw_pool;
 aw_status aw_pool_create(int threads, aw_pool **pool);
 void aw_pool_destroy(aw_pool *pool);
 
-typedef void (*aw_task)(void *user, int64_t index);
+/* How many threads this many multiply-adds are worth waking. */
+int aw_threads_for(const aw_pool *pool, double work);
 
-/* Runs task(user, 0) to task(user, count - 1) in any order, on the pool and the calling thread, and
+/* Scratch for a calling thread. It is allocated only if more threads call at once than ever did. */
+aw_status aw_borrow_scratch(aw_pool *pool, aw_scratch **scratch);
+void aw_return_scratch(aw_pool *pool, aw_scratch *scratch);
+
+typedef void (*aw_task)(void *user, int64_t index, aw_scratch *scratch);
+
+/* Runs the tasks 0 to count - 1 in any order, on the pool and the calling thread, and
  * returns when all have ended. Several threads may call it at once. In a forked child the calling
- * thread does all the work. */
-void aw_parallel_for(aw_pool *pool, int64_t count, aw_task task, void *user);
+ * thread does all the work. `scratch` is what the tasks get on the calling thread. */
+void aw_parallel_for(aw_pool *pool, int64_t count, aw_task task, void *user, aw_scratch *scratch);
 
 #endif

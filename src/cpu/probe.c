@@ -2,9 +2,15 @@
 
 #include "base/elements.h"
 #include "base/sizes.h"
+#include "cpu/rows.h"
 #include "portable/random.h"
 
-enum { READ_TASK_BYTES = 512 << 10, FILL_TASK_ELEMENTS = 256 << 10 };
+enum {
+    READ_TASK_BYTES = 512 << 10,
+    FILL_TASK_ELEMENTS = 256 << 10,
+    SPIN_TASK_ROUNDS = 1 << 16,
+    SPIN_TASKS = 64
+};
 
 typedef struct read_job {
     const unsigned char *memory;
@@ -13,7 +19,8 @@ typedef struct read_job {
 
 /* One byte brings its whole cache line. A core's prefetchers keep more lines in flight for several
  * runs of addresses than for one. */
-static void read_task(void *user, int64_t index) {
+static void read_task(void *user, int64_t index, aw_scratch *scratch) {
+    (void)scratch;
     enum { LINE_BYTES = 64, RUNS = 8 };
     const read_job *job = user;
     const volatile unsigned char *piece = job->memory + index * READ_TASK_BYTES;
@@ -31,7 +38,25 @@ static void read_task(void *user, int64_t index) {
 
 void aw_cpu_read(aw_pool *pool, const void *memory, int64_t bytes) {
     read_job job = {memory, bytes};
-    aw_parallel_for(pool, aw_ceil_div(bytes, READ_TASK_BYTES), read_task, &job);
+    aw_parallel_for(pool, aw_ceil_div(bytes, READ_TASK_BYTES), read_task, &job, NULL);
+}
+
+typedef struct spin_job {
+    const aw_loops *loops;
+    _Atomic int64_t operations;
+} spin_job;
+
+static void spin_task(void *user, int64_t index, aw_scratch *scratch) {
+    (void)index;
+    (void)scratch;
+    spin_job *job = user;
+    job->operations += job->loops->spin(SPIN_TASK_ROUNDS);
+}
+
+int64_t aw_cpu_spin(aw_pool *pool, const aw_facts *facts, aw_dtype dtype) {
+    spin_job job = {.loops = aw_fastest_loops(facts, dtype)};
+    aw_parallel_for(pool, (int64_t)SPIN_TASKS * facts->processors, spin_task, &job, NULL);
+    return job.operations;
 }
 
 typedef struct fill_job {
@@ -41,7 +66,8 @@ typedef struct fill_job {
     aw_random_series series;
 } fill_job;
 
-static void fill_task(void *user, int64_t index) {
+static void fill_task(void *user, int64_t index, aw_scratch *scratch) {
+    (void)scratch;
     const fill_job job = *(const fill_job *)user;
     const int64_t end = aw_min(job.count, (index + 1) * FILL_TASK_ELEMENTS);
     for (int64_t i = index * FILL_TASK_ELEMENTS; i < end; i++) {
@@ -52,5 +78,5 @@ static void fill_task(void *user, int64_t index) {
 void aw_cpu_fill_random(aw_pool *pool, void *memory, aw_dtype dtype, int64_t count, float deviation,
                         uint64_t seed) {
     fill_job job = {memory, dtype, count, aw_random_series_of(seed, deviation)};
-    aw_parallel_for(pool, aw_ceil_div(count, FILL_TASK_ELEMENTS), fill_task, &job);
+    aw_parallel_for(pool, aw_ceil_div(count, FILL_TASK_ELEMENTS), fill_task, &job, NULL);
 }

@@ -1,60 +1,23 @@
-/* product_cpu_plain: dense and grouped products of any shape and strides, with no workspace.
- *
- * A task owns a block of y. It widens its rows of x a slice of K at a time, multiplies them by its
- * weight rows, and finishes each element when the last slice is in. The order of a sum depends on K
- * alone, so neither the threads nor the other rows change an element's bits. */
+/* Dense and grouped products of any shape and strides, with no workspace. A task owns a block of y,
+ * and ends each element when its whole sum is in. */
+#include "cpu/product.h"
+
 #include "base/elements.h"
-#include "base/row_defaults.h"
-#include "base/sizes.h"
-#include "cpu/matrix.h"
-#include "cpu/pool.h"
-#include "cpu/rows.h"
+#include "base/product.h"
+#include "base/status.h"
 
 #include <math.h>
 
-/* The slices of a block's rows are 64 KiB, which the stack of any caller's thread can spare. */
-enum { BLOCK_ROWS = 16, BLOCK_COLUMNS = 4 * AW_TILE_FEATURES };
+typedef struct job {
+    aw_product product;
+    aw_method method;
+    int64_t task_rows, task_features;
+} job;
 
-typedef struct block {
+typedef struct part {
     int64_t matrix; /* of the batch, or the group */
     int64_t row, rows, column, columns;
-} block;
-
-static aw_tensor matrix_of(const aw_matrices_view *view, int64_t index) {
-    char *data = view->pointers
-                     ? ((char *const *)view->data)[index]
-                     : view->data + index * view->batch_stride * aw_dtype_bytes(view->dtype);
-    return (aw_tensor){
-        .data = data,
-        .dtype = view->dtype,
-        .rank = 2,
-        .stride = {view->row_stride, view->column_stride},
-    };
-}
-
-static void add_slice(const aw_product *p, const block *b, int64_t first, int64_t depth,
-                      float sums[][BLOCK_COLUMNS]) {
-    float wide[BLOCK_ROWS][AW_TILE_DEPTH];
-    const aw_tensor x = matrix_of(&p->x, b->matrix);
-    aw_tile_inputs inputs = {.count = b->rows};
-    for (int64_t i = 0; i < b->rows; i++) {
-        aw_widen_row(&x, b->row + i, first, depth, wide[i]);
-        inputs.vectors[i] = wide[i];
-    }
-    aw_tensor w = matrix_of(&p->w, b->matrix);
-    w.data = (char *)w.data + aw_index_of(&w, b->column, first) * aw_dtype_bytes(w.dtype);
-    w.shape[0] = b->columns;
-    w.shape[1] = depth;
-    for (int64_t column = 0; column < b->columns; column += AW_TILE_FEATURES) {
-        aw_tile_sums tile;
-        aw_multiply_tile(&w, column, &inputs, &tile);
-        for (int64_t i = 0; i < b->rows; i++) {
-            for (int64_t f = 0; f < tile.features; f++) {
-                sums[i][column + f] += tile.of[i][f];
-            }
-        }
-    }
-}
+} part;
 
 /* The GELUs are written without 1 + erf and 1 + tanh, which cancel below zero. */
 static float activate(aw_activation activation, float v) {
@@ -65,103 +28,121 @@ static float activate(aw_activation activation, float v) {
         return 0.5F * v * erfcf(-v * (float)M_SQRT1_2);
     case AW_GELU_TANH:
         return v / (1 + expf(-(float)(M_2_SQRTPI * M_SQRT2) * v * (1 + 0.044715F * v * v)));
-    case AW_SILU:
-        return v / (1 + expf(-v));
     default:
-        return v;
+        return v / (1 + expf(-v));
     }
 }
 
-static void compute_block(const aw_product *p, const block *b) {
-    float sums[BLOCK_ROWS][BLOCK_COLUMNS];
-    memset(sums, 0, (size_t)b->rows * sizeof sums[0]);
-    for (int64_t first = 0; first < p->k; first += AW_TILE_DEPTH) {
-        add_slice(p, b, first, aw_min(AW_TILE_DEPTH, p->k - first), sums);
+static void end_rows(const job *j, const part *own, aw_scratch *scratch) {
+    const aw_product *p = &j->product;
+    const aw_loops *loops = j->method.loops->general ? j->method.loops->general : j->method.loops;
+    const aw_cpu_matrix y = aw_cpu_matrix_at(p->y, own->matrix);
+    float *bias = scratch->inputs.streamed[0];
+    float *before = scratch->inputs.streamed[1];
+    _Static_assert(AW_MOST_FEATURES <= AW_STREAMED_WORDS, "a row of y fits a row of inputs");
+    if (p->bias.dtype != AW_DTYPE_NONE) {
+        loops->stage(aw_cpu_corner(aw_cpu_matrix_at(aw_matrices_of(&p->bias), 0), 0, own->column),
+                     own->columns, bias);
     }
-    const aw_tensor y = matrix_of(&p->y, b->matrix);
-    for (int64_t i = 0; i < b->rows; i++) {
-        for (int64_t j = 0; j < b->columns; j++) {
-            const int64_t at = aw_index_of(&y, b->row + i, b->column + j);
-            float value = p->alpha * sums[i][j];
-            if (p->beta != 0) {
-                value += p->beta * aw_load_float(y.data, y.dtype, at);
+    for (int64_t i = 0; i < own->rows; i++) {
+        const aw_cpu_matrix row = aw_cpu_corner(y, own->row + i, own->column);
+        float *values = scratch->sums[i];
+        if (p->alpha != 1) {
+            for (int64_t f = 0; f < own->columns; f++) {
+                values[f] *= p->alpha;
             }
-            if (p->bias.dtype != AW_DTYPE_NONE) {
-                value +=
-                    aw_load_float(p->bias.data, p->bias.dtype, (b->column + j) * p->bias.stride[0]);
-            }
-            aw_store_float(y.data, y.dtype, at, activate(p->activation, value));
         }
+        if (p->beta != 0) {
+            loops->stage(row, own->columns, before);
+            aw_add_scaled(values, p->beta, before, own->columns);
+        }
+        if (p->bias.dtype != AW_DTYPE_NONE) {
+            aw_add_scaled(values, 1, bias, own->columns);
+        }
+        for (int64_t f = 0; p->activation != AW_IDENTITY && f < own->columns; f++) {
+            values[f] = activate(p->activation, values[f]);
+        }
+        loops->store(values, own->columns, row);
     }
+}
+
+static void compute_part(const job *j, const part *own, aw_scratch *scratch) {
+    const aw_product *p = &j->product;
+    aw_block block = {.rows = own->rows, .features = own->columns, .terms = p->k};
+    if (p->k > 0) {
+        block.inputs = aw_cpu_corner(aw_cpu_matrix_at(p->x, own->matrix), own->row, 0);
+        block.weights = aw_cpu_corner(aw_cpu_matrix_at(p->w, own->matrix), own->column, 0);
+    }
+    aw_multiply(j->method, &block, scratch);
+    end_rows(j, own, scratch);
 }
 
 /* Tasks that follow each other share their weight rows. */
-static block block_of_task(const aw_product *p, int64_t index) {
-    const int64_t down = aw_ceil_div(p->m, BLOCK_ROWS);
-    const int64_t across = aw_ceil_div(p->n, BLOCK_COLUMNS);
-    block b = {
-        .matrix = index / down / across,
-        .row = index % down * BLOCK_ROWS,
-        .column = index / down % across * BLOCK_COLUMNS,
-    };
-    b.rows = aw_min(BLOCK_ROWS, p->m - b.row);
-    b.columns = aw_min(BLOCK_COLUMNS, p->n - b.column);
-    return b;
+static part part_of_task(const job *j, int64_t index) {
+    const aw_product *p = &j->product;
+    const int64_t down = aw_ceil_div(p->m, j->task_rows);
+    const int64_t across = aw_ceil_div(p->n, j->task_features);
+    part own = {.matrix = index / down / across,
+                .row = index % down * j->task_rows,
+                .column = index / down % across * j->task_features};
+    own.rows = aw_min(j->task_rows, p->m - own.row);
+    own.columns = aw_min(j->task_features, p->n - own.column);
+    return own;
 }
 
-static void run_dense_task(void *user, int64_t index) {
-    const block b = block_of_task(user, index);
-    compute_block(user, &b);
+static void run_dense_task(void *user, int64_t index, aw_scratch *scratch) {
+    const part own = part_of_task(user, index);
+    compute_part(user, &own, scratch);
 }
 
-/* Takes the groups that begin among the task's rows, and the blocks of a longer group that do. So
- * a group is cut from its own first row on, and a small one reads its weight once. */
-static void run_grouped_task(void *user, int64_t index) {
-    const aw_product *p = user;
-    const block task = block_of_task(p, index);
+/* Takes the groups that begin among the task's rows, and the parts of a longer group that do. So a
+ * group is cut from its own first row on, and a small one reads its weight once. */
+static void run_grouped_task(void *user, int64_t index, aw_scratch *scratch) {
+    const job *j = user;
+    const aw_product *p = &j->product;
+    const part task = part_of_task(j, index);
     int64_t begin = 0;
     for (int64_t group = 0; group < p->batch && begin < task.row + task.rows; group++) {
         const int64_t offset =
             aw_load_integer(p->offsets.data, p->offsets.dtype, group * p->offsets.stride[0]);
         const int64_t end = aw_min(aw_max(offset, begin), p->m);
-        const int64_t row = begin + aw_round_up(aw_max(task.row - begin, 0), BLOCK_ROWS);
+        const int64_t row = begin + aw_round_up(aw_max(task.row - begin, 0), j->task_rows);
         if (row < end) {
-            const block b = {group, row, aw_min(BLOCK_ROWS, end - row), task.column, task.columns};
-            compute_block(p, &b);
+            const part own = {group, row, aw_min(j->task_rows, end - row), task.column,
+                              task.columns};
+            compute_part(j, &own, scratch);
         }
         begin = end;
     }
 }
 
-static aw_status launch(void *device, const aw_problem *problem, void *workspace,
-                        aw_stream stream) {
-    (void)workspace;
-    (void)stream;
-    aw_product p = problem->product;
-    const int64_t blocks = aw_ceil_div(p.m, BLOCK_ROWS) * aw_ceil_div(p.n, BLOCK_COLUMNS);
-    if (problem->op == AW_OP_GROUPED) {
-        aw_parallel_for(device, blocks, run_grouped_task, &p);
-    } else {
-        aw_parallel_for(device, p.batch * blocks, run_dense_task, &p);
-    }
+/* The weights' side is the one that is streamed, and y is stored along it. */
+static aw_product turned_to_suit(const aw_product *p) {
+    return aw_min(p->m, p->n) < AW_FEATURE_STEP ? aw_with_fewer_rows(p) : aw_with_rows_of_y(p);
+}
+
+void aw_cpu_multiply_all(aw_pool *pool, const aw_loops *loops, const aw_product *product,
+                         aw_scratch *scratch) {
+    const bool grouped = product->offsets.dtype != AW_DTYPE_NONE;
+    job j = {.product = turned_to_suit(product)};
+    const aw_product *p = &j.product;
+    j.method = aw_method_for(loops, p->w, (double)p->m / (double)(grouped ? p->batch : 1));
+    const int64_t down = aw_ceil_div(p->m, j.method.most_rows);
+    j.task_rows = grouped ? j.method.most_rows : aw_ceil_div(p->m, down);
+    const int64_t outputs = grouped ? 1 : p->batch;
+    const int64_t others = down * outputs;
+    const double work = (double)p->m * (double)p->n * (double)p->k * (double)outputs;
+    const aw_weight_set weights = {others, p->n, p->k * aw_dtype_bytes(p->w.dtype)};
+    j.task_features =
+        aw_task_features(j.method, weights, AW_MOST_FEATURES, aw_threads_for(pool, work));
+    aw_parallel_for(pool, others * aw_ceil_div(p->n, j.task_features),
+                    grouped ? run_grouped_task : run_dense_task, &j, scratch);
+}
+
+aw_status aw_cpu_product(aw_pool *pool, const aw_loops *loops, const aw_product *product) {
+    aw_scratch *scratch = NULL;
+    AW_TRY(aw_borrow_scratch(pool, &scratch));
+    aw_cpu_multiply_all(pool, loops, product, scratch);
+    aw_return_scratch(pool, scratch);
     return AW_OK;
 }
-
-/* A thread widens, or multiplies and adds, about 10,000 weights in a microsecond. */
-static double cost(const aw_facts *facts, const aw_problem *problem) {
-    const aw_product *p = &problem->product;
-    const int64_t passes =
-        problem->op == AW_OP_GROUPED ? p->m + aw_min(p->m, p->batch) : p->batch * (p->m + 1);
-    return 1e-4 * (double)passes * (double)p->n * (double)(p->k + 1) / facts->processors;
-}
-
-const aw_kernel aw_product_cpu_plain = {
-    .name = "product_cpu_plain",
-    .ops = AW_OP_DENSE | AW_OP_GROUPED,
-    .device = AW_DEVICE_CPU,
-    .tile = {.tokens = BLOCK_ROWS, .features = BLOCK_COLUMNS, .depth = AW_TILE_DEPTH},
-    .refusal = aw_refuses_nothing,
-    .cost = cost,
-    .workspace_bytes = aw_needs_no_workspace,
-    .launch = launch,
-};

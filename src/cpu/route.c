@@ -67,7 +67,8 @@ static void route_token(const aw_routing *routing, int64_t token) {
     }
 }
 
-static void route_task(void *user, int64_t index) {
+static void route_task(void *user, int64_t index, aw_scratch *scratch) {
+    (void)scratch;
     const aw_routing *routing = user;
     const int64_t end = aw_min((index + 1) * TASK_TOKENS, routing->logits.shape[0]);
     for (int64_t token = index * TASK_TOKENS; token < end; token++) {
@@ -76,7 +77,8 @@ static void route_task(void *user, int64_t index) {
 }
 
 void aw_route_tokens(aw_pool *pool, aw_routing *routing) {
-    aw_parallel_for(pool, aw_ceil_div(routing->logits.shape[0], TASK_TOKENS), route_task, routing);
+    aw_parallel_for(pool, aw_ceil_div(routing->logits.shape[0], TASK_TOKENS), route_task, routing,
+                    NULL);
 }
 
 /* About a nanosecond for each logit of each pass. */

@@ -4,14 +4,13 @@
 #include "base/sizes.h"
 #include "cpu/matrix.h"
 
-int64_t aw_most_groups(int64_t routes, int64_t experts) {
-    return routes / AW_TILE_INPUTS + aw_min(routes, experts);
-}
-
 void aw_append_groups(aw_sorted_routes *sorted, int32_t expert, int32_t first, int32_t count) {
-    for (int32_t done = 0; done < count; done += AW_TILE_INPUTS) {
+    const int64_t groups = aw_ceil_div(count, sorted->most_rows);
+    for (int64_t i = 0; i < groups; i++) {
+        const int32_t begin = (int32_t)(count * i / groups);
+        const int32_t end = (int32_t)(count * (i + 1) / groups);
         sorted->groups[sorted->group_count++] =
-            (aw_route_group){expert, first + done, (int32_t)aw_min(AW_TILE_INPUTS, count - done)};
+            (aw_route_group){expert, first + begin, end - begin};
     }
 }
 
@@ -53,9 +52,10 @@ void aw_sort_routes(const aw_problem *problem, const aw_tensor *ids, const aw_te
         for (int64_t slot = 0; slot < problem->top_k; slot++) {
             const int64_t expert = local_expert(problem, ids, token, slot);
             if (expert >= 0) {
-                const float weight =
+                const int32_t row = cursors[expert]++;
+                sorted->tokens[row] = token;
+                sorted->weights[row] =
                     aw_load_float(weights->data, weights->dtype, aw_index_of(weights, token, slot));
-                sorted->routes[cursors[expert]++] = (aw_sorted_route){token, weight};
             }
         }
     }

@@ -4,12 +4,7 @@
 
 #include "base/kernel.h"
 
-typedef struct aw_sorted_route {
-    int32_t token;
-    float weight;
-} aw_sorted_route;
-
-/* Up to AW_TILE_INPUTS consecutive routes to one expert. */
+/* Consecutive routes to one expert. */
 typedef struct aw_route_group {
     int32_t expert;
     int32_t first;
@@ -17,13 +12,12 @@ typedef struct aw_route_group {
 } aw_route_group;
 
 typedef struct aw_sorted_routes {
-    aw_sorted_route *routes;
+    int32_t *tokens;
+    float *weights;
     aw_route_group *groups;
     int64_t group_count;
+    int32_t most_rows; /* of a group */
 } aw_sorted_routes;
-
-/* How many groups this many routes and experts can make. */
-int64_t aw_most_groups(int64_t routes, int64_t experts);
 
 /* Appends the groups for routes first to first + count - 1, all of which go to `expert`. */
 void aw_append_groups(aw_sorted_routes *sorted, int32_t expert, int32_t first, int32_t count);

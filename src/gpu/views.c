@@ -43,20 +43,6 @@ aw_ending aw_ending_of(const aw_product *product) {
                        .activation = product->activation};
 }
 
-static aw_product turned_if(bool wanted, const aw_product *product) {
-    const bool can =
-        product->bias.dtype == AW_DTYPE_NONE && product->offsets.dtype == AW_DTYPE_NONE;
-    return wanted && can ? aw_transposed_product(product) : *product;
-}
-
-aw_product aw_with_rows_of_y(const aw_product *product) {
-    return turned_if(product->y.row_stride == 1 && product->y.column_stride != 1, product);
-}
-
-aw_product aw_with_fewer_rows(const aw_product *product) {
-    return turned_if(product->n < product->m, product);
-}
-
 bool aw_has_constant_weights(const aw_problem *problem, const aw_product *turned) {
     const aw_product *given = &problem->product;
     /* x may begin where the weights do, so the pointers alone would not tell. */

@@ -20,12 +20,7 @@ bool aw_has_vector_rows(aw_matrices_view view, int64_t rows);
 
 aw_ending aw_ending_of(const aw_product *product);
 
-/* The product or its transpose, whichever has y's rows contiguous, or the fewer rows. A product
- * with a bias or with groups is never turned. */
-aw_product aw_with_rows_of_y(const aw_product *product);
-aw_product aw_with_fewer_rows(const aw_product *product);
-
-/* Whether the weights of `turned`, one of the above, may be read early. */
+/* Whether the weights of `turned`, the product or its transpose, may be read early. */
 bool aw_has_constant_weights(const aw_problem *problem, const aw_product *turned);
 
 /* The refusal of a problem past the limit of a grid. */

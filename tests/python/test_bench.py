@@ -66,7 +66,7 @@ def test_the_table_has_a_row_for_each_problem() -> None:
     result = bench("--shape", SHAPE, "--shape", "64,32,4,4", "--tokens", "1,3", "--device", "cpu")
     assert result.returncode == 0, result.stderr
     notes, table = result.stdout.split("\n\n")
-    assert "reads alone" in notes
+    assert "arithmetic at the threads' peak" in notes
     heading, *rows = (line.split() for line in table.splitlines())
     assert heading == ["op", "shape", "tokens", "kernel", "us", "floor", "ratio", "GB/s", "TFLOP/s"]
     assert [row[1:3] for row in rows] == [[s, t] for s in (SHAPE, "64,32,4,4") for t in "13"]

@@ -122,7 +122,7 @@ def test_a_machine_with_nothing_gets_the_cpu(tmp_path: Path) -> None:
     assert "absent" in (found["device.driver"]["answer"], found["device.gpus"]["answer"])
     assert list(not_ok(found).values()) == ["not tried"] * 10
     assert found["verdict.device"]["details"]["device"] == "cpu"
-    assert chosen(found, "moe") == ["moe_cpu_plain"] * 2
+    assert [name[:8] for name in chosen(found, "moe")] == ["moe_cpu_"] * 2
     assert found["cpu.bandwidth"]["details"]["gb_per_second"] > 0
     assert "If there is a GPU" in advice(found)
 

@@ -142,6 +142,14 @@ static bool is_for_another_gpu(const aw_kernel *kernel, const aw_facts *facts) {
            subject_takes_a_plain_case(kernel, &recorded_h100);
 }
 
+/* Why this processor or build cannot run a CPU row, or NULL. cpu_test holds the reasons to account.
+ */
+static const char *missing_instructions(const aw_kernel *kernel, const aw_facts *facts) {
+    const test_case plain = case_plain(AW_OP_EXPERTS, AW_BF16);
+    const aw_problem problem = trial_problem(&plain);
+    return kernel && strstr(kernel->name, "_cpu_avx") ? kernel->refusal(facts, &problem) : NULL;
+}
+
 static double seconds_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -193,6 +201,12 @@ static void run_row(const aw_kernel *kernel, aw_device_kind kind, const subject_
     row.device = device_open(kind);
     if (!row.device || is_for_another_gpu(kernel, row.device->facts)) {
         fprintf(summary, "skipped %s: its device is not here\n", row.name);
+        rows->skipped++;
+        return;
+    }
+    const char *missing = missing_instructions(kernel, row.device->facts);
+    if (missing) {
+        fprintf(summary, "skipped %s: %s\n", row.name, missing);
         rows->skipped++;
         return;
     }

@@ -1,4 +1,4 @@
-#include "bench_cublas.h"
+#include "bench_rate.h"
 
 #include "base/sizes.h"
 #include "base/status.h"
@@ -60,8 +60,38 @@ static aw_status measure(const bench_device *device, aw_dtype dtype, void **memo
     return raise_rate(device, dtype, *memory, LARGE_SIDE, 1, rate);
 }
 
-aw_status bench_cublas_rate(const bench_device *device, aw_dtype dtype, double *rate) {
+typedef struct spinning {
+    aw_context *context;
+    aw_dtype dtype;
+    int64_t operations;
+} spinning;
+
+static aw_status spin(void *user, aw_stream stream) {
+    (void)stream;
+    spinning *work = user;
+    return aw_probe_arithmetic(work->context, work->dtype, &work->operations);
+}
+
+/* The best of several, since any disturbance would lower the bar. */
+static aw_status cpu_rate(const bench_device *device, aw_dtype dtype, double *rate) {
+    enum { REPLAYS = 7 };
+    spinning work = {device->context, dtype, 0};
+    aw_recording *recording = NULL;
+    aw_status status = aw_record(device->context, device->stream, spin, &work, &recording);
+    for (int i = 0; i < REPLAYS && status == AW_OK; i++) {
+        double microseconds = 0;
+        status = aw_replay(recording, &microseconds);
+        *rate = fmax(*rate, 1e-6 * (double)work.operations / microseconds);
+    }
+    aw_recording_destroy(recording);
+    return status;
+}
+
+aw_status bench_arithmetic_rate(const bench_device *device, aw_dtype dtype, double *rate) {
     *rate = 0;
+    if (!bench_on_gpu(device)) {
+        return cpu_rate(device, dtype, rate);
+    }
     const aw_kernel *before = device->context->forced;
     AW_TRY(aw_context_force_kernel(device->context, aw_dense_cublas.name));
     void *memory = NULL;

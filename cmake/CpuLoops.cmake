@@ -1,0 +1,22 @@
+# Each file of src/cpu/loops is compiled for its own instruction set, and called only where the
+# processor has it. One whose flags the compiler lacks comes out empty, and its rows refuse.
+
+include(CheckCCompilerFlag)
+
+function(anywarp_loops name)
+    list(GET ARGN -1 newest_flag)
+    check_c_compiler_flag(${newest_flag} COMPILER_HAS_${name})
+    if(COMPILER_HAS_${name})
+        set_source_files_properties(src/cpu/loops/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
+    else()
+        message(STATUS "anywarp: left out the ${name} loops, because the compiler lacks them")
+    endif()
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+    set(avx2 -mfma -mf16c -mavx2)
+    set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw)
+    anywarp_loops(avx2 ${avx2})
+    anywarp_loops(avx512 ${avx512})
+    anywarp_loops(avx512_bf16 ${avx512} -mavx512bf16)
+endif()

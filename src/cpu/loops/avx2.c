@@ -1,0 +1,71 @@
+/* The loops on AVX2, FMA and F16C. */
+#include "cpu/loops/loops.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+
+typedef __m256 vector;
+typedef __m128 quad;
+
+enum { LANES = 8, REGISTERS = 16, DOT_ROWS = 6, PANEL_ROWS = 6 };
+
+/* Given the intrinsic, gcc moves sums between registers, and then runs out of them. */
+static inline vector multiply_add(vector sum, vector a, vector b) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
+static inline vector widen(aw_dtype dtype, const char *from) {
+    const __m128i bits = _mm_loadu_si128((const __m128i *)from);
+    if (dtype == AW_F16) {
+        return _mm256_cvtph_ps(bits);
+    }
+    /* The load fills both halves, so one shuffle within each does it all. */
+    const __m256i places = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1,
+                                             0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
+    return (vector)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), places);
+}
+
+/* Words whose high halves are 0, as 16-bit values. */
+static inline __m128i low_halves(__m256i words) {
+    return _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+}
+
+#include "cpu/loops/bf16.h"
+
+static inline void narrow(aw_dtype dtype, vector values, char *to) {
+    _mm_storeu_si128((__m128i *)to, dtype == AW_F16
+                                        ? _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)
+                                        : low_halves((__m256i)round_to_bf16(values)));
+}
+
+static inline void split_f16(vector words, vector halves[2]) {
+    halves[0] = _mm256_cvtph_ps(low_halves((__m256i)words & _mm256_set1_epi32(0xFFFF)));
+    halves[1] = _mm256_cvtph_ps(low_halves(_mm256_srli_epi32((__m256i)words, 16)));
+}
+
+static inline vector load_quads(const char *from, int64_t step) {
+    return (vector)_mm256_inserti128_si256(
+        _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)from)),
+        _mm_loadu_si128((const __m128i *)(from + step)), 1);
+}
+
+static inline void interleave(vector a, vector b, vector out[2]) {
+    out[0] = _mm256_unpacklo_ps(a, b);
+    out[1] = _mm256_unpackhi_ps(a, b);
+}
+
+static inline void pair_up(vector a, vector b, vector out[2]) {
+    out[0] = _mm256_shuffle_ps(a, b, 0x44);
+    out[1] = _mm256_shuffle_ps(a, b, 0xEE);
+}
+
+static inline quad sum_quads(vector v) {
+    return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+}
+
+#define LOOPS aw_avx2_loops
+#include "cpu/loops/template.h"
+#else
+const aw_loops aw_avx2_loops = {0};
+#endif

@@ -1,0 +1,174 @@
+/* Part of template.h: many inputs times weights of any layout.
+ *
+ * Two vectors of features are turned into a panel, word by word, that stays in the first-level
+ * cache. Tiles of up to PANEL_ROWS inputs then pass over it, and meanwhile fetch the next features.
+ */
+#include "cpu/loops/words.h"
+
+enum {
+    PANEL_FEATURES = 2 * LANES,
+    PANEL_DEPTH = AW_PANEL_WORDS / PANEL_FEATURES,
+    PANEL_TERMS = PANEL_DEPTH * WORD_TERMS,
+    TURN_WORDS = 4 /* between two fetches */
+};
+
+/* Sixteen bytes of each of LANES dense rows. */
+INSTANCE void turn_sixteen_bytes(aw_dtype dtype, const char *from, int64_t row_bytes, float *to) {
+    vector rows[4];
+    UNROLLED for (int r = 0; r < 4; r++) {
+        rows[r] = load_quads(from + r * row_bytes, 4 * row_bytes);
+    }
+    vector halves[2][2];
+    vector words[4];
+    interleave(rows[0], rows[1], halves[0]);
+    interleave(rows[2], rows[3], halves[1]);
+    pair_up(halves[0][0], halves[1][0], words);
+    pair_up(halves[0][1], halves[1][1], words + 2);
+    UNROLLED for (int64_t w = 0; w < 4; w++) {
+        if (vector_bytes(dtype) == sizeof(vector)) {
+            put(to + w * PANEL_FEATURES, words[w]);
+            continue;
+        }
+        vector terms[2] = {(vector)((bit_vector)words[w] << 16),
+                           (vector)((bit_vector)words[w] & 0xFFFF0000U)};
+        if (dtype == AW_F16) {
+            split_f16(words[w], terms);
+        }
+        put(to + 2 * w * PANEL_FEATURES, terms[0]);
+        put(to + (2 * w + 1) * PANEL_FEATURES, terms[1]);
+    }
+}
+
+/* The word that begins at one term of each of up to LANES features. */
+INSTANCE vector word_of_each(aw_dtype dtype, aw_cpu_matrix from, int64_t features, int64_t terms) {
+    if (WORD_TERMS == 1) {
+        return features >= LANES && aw_has_dense_columns(from)
+                   ? load_words(dtype, from.data)
+                   : gather_words(dtype, from.data, from.row_bytes, features);
+    }
+    uint16_t pairs[LANES][2] = {{0}};
+    for (int64_t f = 0; f < aw_min(features, LANES); f++) {
+        memcpy(pairs[f], from.data + f * from.row_bytes, terms > 1 ? 4 : 2);
+    }
+    return load(pairs);
+}
+
+/* One vector of a panel's features, with zeros where there are none. */
+INSTANCE void pack_vector(aw_dtype dtype, aw_cpu_matrix from, int64_t features, int64_t terms,
+                          float *to) {
+    const int64_t step = 16 / aw_dtype_bytes(dtype);
+    int64_t term = 0;
+    if (features >= LANES && aw_has_dense_rows(from)) {
+        for (; term + step <= terms; term += step) {
+            turn_sixteen_bytes(dtype, from.data + term * aw_dtype_bytes(dtype), from.row_bytes,
+                               to + term / WORD_TERMS * PANEL_FEATURES);
+        }
+    }
+    for (; term < terms; term += WORD_TERMS) {
+        put(to + term / WORD_TERMS * PANEL_FEATURES,
+            word_of_each(dtype, aw_cpu_corner(from, 0, term), features, terms - term));
+    }
+}
+
+static void pack_panel(aw_cpu_matrix from, int64_t features, int64_t terms, float *panel) {
+    FOR_TYPE(from.dtype, pack_vector, from, features, terms, panel);
+    from.data += features > LANES ? LANES * from.row_bytes : 0;
+    FOR_TYPE(from.dtype, pack_vector, from, features - LANES, terms, panel + LANES);
+}
+
+/* The lines of the weights that come next. Bursts of prefetches would stall the arithmetic. */
+typedef struct fetcher {
+    uintptr_t run, run_step; /* runs of contiguous bytes */
+    uintptr_t at, run_bytes;
+    int64_t lines_left, lines_at_once;
+} fetcher;
+
+static fetcher fetcher_of(aw_cpu_matrix weights, int64_t terms, int64_t turns) {
+    const bool along = aw_has_dense_rows(weights);
+    const int64_t run_bytes = (along ? terms : PANEL_FEATURES) * aw_dtype_bytes(weights.dtype);
+    const int64_t lines =
+        weights.data ? (along ? PANEL_FEATURES : terms) * aw_ceil_div(run_bytes, LINE_BYTES) : 0;
+    return (fetcher){.run = (uintptr_t)weights.data,
+                     .run_step = (uintptr_t)(along ? weights.row_bytes : weights.column_bytes),
+                     .run_bytes = (uintptr_t)run_bytes,
+                     .lines_left = lines,
+                     .lines_at_once = aw_ceil_div(lines, turns)};
+}
+
+INSTANCE void fetch_some(fetcher *next) {
+    for (int64_t i = 0; i < next->lines_at_once; i++) {
+        prefetch(next->run + next->at);
+        next->at += LINE_BYTES;
+        next->run += next->at >= next->run_bytes ? next->run_step : 0;
+        next->at = next->at >= next->run_bytes ? 0 : next->at;
+    }
+    next->lines_left -= next->lines_at_once;
+}
+
+INSTANCE void add_word(int rows, vector sums[][2], const float *panel, const float *inputs) {
+    const vector left = load(panel);
+    const vector right = load(panel + LANES);
+    UNROLLED for (int64_t i = 0; i < rows; i++) {
+        const vector input = broadcast_word(inputs + i * AW_BLOCKED_STRIDE);
+        sums[i][0] = multiply_add(sums[i][0], left, input);
+        sums[i][1] = multiply_add(sums[i][1], right, input);
+    }
+}
+
+INSTANCE void multiply_panel_tile(int rows, const float *panel, int64_t words, const float *inputs,
+                                  float *to, fetcher *next) {
+    vector sums[PANEL_ROWS][2];
+    UNROLLED for (int64_t i = 0; i < rows; i++) {
+        __builtin_prefetch(to + i * AW_SUMS_STRIDE);
+        __builtin_prefetch(to + i * AW_SUMS_STRIDE + LANES);
+        sums[i][0] = sums[i][1] = (vector){0};
+    }
+    int64_t word = 0;
+    for (; word + TURN_WORDS <= words; word += TURN_WORDS) {
+        if (next->lines_left > 0) {
+            fetch_some(next);
+        }
+        UNROLLED for (int w = 0; w < TURN_WORDS; w++) {
+            add_word(rows, sums, panel + (word + w) * PANEL_FEATURES, inputs + word + w);
+        }
+    }
+    for (; word < words; word++) {
+        add_word(rows, sums, panel + word * PANEL_FEATURES, inputs + word);
+    }
+    UNROLLED for (int64_t i = 0; i < rows; i++, to += AW_SUMS_STRIDE) {
+        put(to, load(to) + sums[i][0]);
+        put(to + LANES, load(to + LANES) + sums[i][1]);
+    }
+}
+
+static void multiply_panel(const aw_slice *s, int64_t feature, int64_t term, fetcher *next) {
+    const int64_t terms = aw_min(s->terms - term, PANEL_TERMS);
+    const int tiles = (int)aw_ceil_div(s->rows, PANEL_ROWS);
+    pack_panel(aw_cpu_corner(s->weights, feature, term), s->features - feature, terms, s->panel);
+    for (int t = 0; t < tiles; t++) {
+        const int64_t row = first_of_tile((int)s->rows, tiles, t);
+        const int rows = first_of_tile((int)s->rows, tiles, t + 1) - (int)row;
+        UNROLLED for (int count = 1; count <= PANEL_ROWS; count++) {
+            if (rows == count) {
+                multiply_panel_tile(count, s->panel, aw_ceil_div(terms, WORD_TERMS),
+                                    s->inputs + row * AW_BLOCKED_STRIDE + term / WORD_TERMS,
+                                    s->sums + row * AW_SUMS_STRIDE + feature, next);
+            }
+        }
+    }
+}
+
+static void panels(const aw_slice *s) {
+    const int64_t turns =
+        aw_ceil_div(s->rows, PANEL_ROWS) * aw_ceil_div(s->terms, (int64_t)TURN_WORDS * WORD_TERMS);
+    for (int64_t feature = 0; feature < s->features; feature += PANEL_FEATURES) {
+        aw_cpu_matrix following = s->weights;
+        following.data = feature + PANEL_FEATURES < s->features
+                             ? aw_cpu_corner(following, feature + PANEL_FEATURES, 0).data
+                             : (char *)s->next;
+        fetcher next = fetcher_of(following, s->terms, turns);
+        for (int64_t term = 0; term < s->terms; term += PANEL_TERMS) {
+            multiply_panel(s, feature, term, &next);
+        }
+    }
+}

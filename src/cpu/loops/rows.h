@@ -1,0 +1,61 @@
+/* Part of template.h: what is done to one row before and after a product. */
+#include "cpu/loops/words.h"
+
+INSTANCE void stage_as(aw_dtype dtype, aw_cpu_matrix row, int64_t terms, float *words) {
+    int64_t term = 0;
+    if (aw_has_dense_rows(row)) {
+        for (; term + VECTOR_TERMS <= terms; term += VECTOR_TERMS, words += LANES) {
+            put(words, load_words(dtype, row.data + term * aw_dtype_bytes(dtype)));
+        }
+    }
+    for (; term < terms; term += VECTOR_TERMS, words += LANES) {
+        put(words, gather_words(dtype, row.data + term * row.column_bytes, row.column_bytes,
+                                terms - term));
+    }
+}
+
+static void stage(aw_cpu_matrix row, int64_t terms, float *words) {
+    FOR_TYPE(row.dtype, stage_as, row, terms, words);
+}
+
+static void store(const float *values, int64_t count, aw_cpu_matrix row) {
+    int64_t done = 0;
+    if (aw_has_dense_rows(row)) {
+        for (; done + LANES <= count; done += LANES) {
+            char *to = row.data + done * row.column_bytes;
+            row.dtype == AW_F32 ? put(to, load(values + done))
+                                : narrow(row.dtype, load(values + done), to);
+        }
+    }
+    for (; done < count; done++) {
+        aw_store_float(row.data + done * row.column_bytes, row.dtype, 0, values[done]);
+    }
+}
+
+INSTANCE vector choose(integers where, vector chosen, vector otherwise) {
+    return (vector)((where & (integers)chosen) | (~where & (integers)otherwise));
+}
+
+/* Within two units in the last place. It is infinite above 88, and below -87 as it is there. */
+INSTANCE vector exponential(vector z) {
+    const vector bounded = choose(z < -87.0F, broadcast(-87.0F), z);
+    /* Adding 1.5 * 2^23 leaves the nearest whole number in the low bits. */
+    const vector shifted = bounded * 1.44269504F + 0x1.8p23F;
+    const vector whole = shifted - 0x1.8p23F;
+    /* ln 2 in two parts, of which the first is short enough for an exact product. */
+    const vector rest = bounded - whole * 0x1.62ep-1F - whole * 0x1.0bfbe8p-15F;
+    static const float taylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    vector series = broadcast(1.0F / 5040);
+    UNROLLED for (size_t i = 0; i < sizeof taylor / sizeof *taylor; i++) {
+        series = series * rest + taylor[i];
+    }
+    const vector power = (vector)(((bit_vector)shifted + 127) << 23);
+    return choose(z > 88.0F, broadcast(__builtin_inff()), series * power);
+}
+
+static void swiglu(float *gate, const float *up, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        const vector z = load(gate + i);
+        put(gate + i, z / (1.0F + exponential(-z)) * load(up + i));
+    }
+}

@@ -1,0 +1,59 @@
+/* The product from which every CPU kernel is built: one thread's block of sums. */
+#ifndef AW_CPU_MULTIPLY_H
+#define AW_CPU_MULTIPLY_H
+
+#include "cpu/loops/loops.h"
+
+/* One thread's own memory. */
+typedef struct aw_scratch {
+    _Alignas(64) float panel[AW_PANEL_WORDS];
+    union {
+        float streamed[AW_STREAMED_ROWS][AW_STREAMED_STRIDE];
+        float blocked[AW_BLOCKED_ROWS][AW_BLOCKED_STRIDE];
+    } inputs;
+    float sums[AW_BLOCKED_ROWS][AW_SUMS_STRIDE];
+} aw_scratch;
+
+/* How to multiply. It fixes the order of the sums, so it must follow from a call's shapes and
+ * layouts alone: not from the threads, nor from how the routes happen to fall. */
+typedef struct aw_method {
+    const aw_loops *loops;
+    void (*loop)(const aw_slice *slice);
+    bool blocked;
+    int most_rows;
+} aw_method;
+
+/* For weights of this layout, each of which meets about `rows` inputs. */
+aw_method aw_method_for(const aw_loops *loops, aw_matrices_view weights, double rows);
+
+/* The weights of one step of a call: `count` passes over a matrix of this size. */
+typedef struct aw_weight_set {
+    int64_t count, features, row_bytes;
+} aw_weight_set;
+
+/* How many features of one pass a task takes, up to `most`. */
+int64_t aw_task_features(aw_method method, aw_weight_set weights, int64_t most, int threads);
+
+typedef struct aw_block {
+    aw_cpu_matrix inputs;
+    const int32_t *row_of; /* the inputs' rows; NULL for the first ones */
+    aw_cpu_matrix weights;
+    aw_cpu_matrix second; /* of the same layout, if it has data */
+    const char *next;     /* weights that the thread will want next, or NULL */
+    int64_t rows, features, terms;
+} aw_block;
+
+/* Where the sums of a block's second weights begin, and so the most features that it may have. */
+enum { AW_SECOND_SUMS = AW_MOST_FEATURES / 2 };
+
+/* scratch->sums[i][f] = inputs[i] . weights[f] */
+void aw_multiply(aw_method method, const aw_block *block, aw_scratch *scratch);
+
+static inline void aw_add_scaled(float *restrict to, float factor, const float *restrict from,
+                                 int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        to[i] += factor * from[i];
+    }
+}
+
+#endif

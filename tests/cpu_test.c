@@ -1,0 +1,287 @@
+/* The CPU back end: its instruction sets, the edges of its blocks, and its threads. */
+#include "support/testing.h"
+#include "support/trial.h"
+
+#include "base/elements.h"
+#include "context.h"
+#include "cpu/multiply.h"
+#include "cpu/sets.h"
+#include "tolerance.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <time.h>
+
+_Static_assert(sizeof(aw_scratch) <= 8 << 20, "the documented bound on a thread's scratch");
+
+typedef struct set {
+    const char *name;
+    const aw_loops *loops;
+    unsigned needs;
+    const char *flags[5]; /* as Linux names them */
+} set;
+
+static const set sets[] = {
+    {"plain", &aw_plain_loops, 0, {NULL}},
+    {"avx2", &aw_avx2_loops, AW_CPU_AVX2, {" avx2 ", " fma ", " f16c "}},
+    {"avx512", &aw_avx512_loops, AW_CPU_AVX512, {" avx512f ", " avx512bw ", " avx512dq "}},
+    {"avx512_bf16", &aw_avx512_bf16_loops, AW_CPU_AVX512_BF16, {" avx512bw ", " avx512_bf16 "}}};
+
+static const set *usable_or_skipped(void **state) {
+    const set *own = *state;
+    if ((aw_cpu_sets() & own->needs) != own->needs || !own->loops->dots) {
+        skip();
+    }
+    return own;
+}
+
+static aw_context *open_cpu(int64_t threads) {
+    const aw_context_options options = {
+        .struct_size = sizeof options, .device = AW_DEVICE_CPU, .cpu_threads = threads};
+    aw_context *context = NULL;
+    ASSERT_OK(aw_context_create(&options, &context));
+    return context;
+}
+
+static void force(aw_context *context, const set *own, const test_case *spec) {
+    char name[64];
+    snprintf(name, sizeof name, "%s_cpu_%s", case_is_product(spec) ? "product" : "moe", own->name);
+    ASSERT_OK(aw_context_force_kernel(context, name));
+}
+
+/* ---- Instruction sets ---- */
+
+static void the_sets_are_those_that_linux_lists(void **state) {
+    (void)state;
+    char line[8192] = "";
+    FILE *file = fopen("/proc/cpuinfo", "r");
+    assert_non_null(file);
+    while (strncmp(line, "flags", 5) != 0 && fgets(line, sizeof line, file)) {
+    }
+    fclose(file);
+    line[strcspn(line, "\n")] = ' ';
+    for (int i = 1; i < COUNT_OF(sets); i++) {
+        bool listed = true;
+        for (const char *const *flag = sets[i].flags; *flag; flag++) {
+            listed = listed && strstr(line, *flag);
+        }
+        assert_int_equal((aw_cpu_sets() & sets[i].needs) != 0, listed);
+    }
+#ifdef __x86_64__ /* every compiler that we support has these */
+    assert_true(aw_avx2_loops.dots && aw_avx512_loops.dots);
+#endif
+}
+
+static void a_set_that_the_processor_lacks_is_refused_and_not_chosen(void **state) {
+    (void)state;
+    const test_case spec = case_plain(AW_OP_EXPERTS, AW_BF16);
+    test_device *device = device_open(AW_DEVICE_CPU);
+    trial *call = trial_create(device, &spec);
+    const aw_experts_desc desc = trial_experts_desc(call, ON_DEVICE);
+    device->context->facts.cpu_sets = 0;
+    const aw_kernel *chosen = NULL;
+    ASSERT_OK(aw_experts_kernel(device->context, &desc, &chosen));
+    assert_string_equal(chosen->name, "moe_cpu_plain");
+    for (int i = 1; i < COUNT_OF(sets); i++) {
+        force(device->context, &sets[i], &spec);
+        ASSERT_FAILS(trial_launch(call, NULL), AW_UNSUPPORTED, "this processor lacks AVX");
+    }
+    assert_true(trial_is_untouched(call));
+    ASSERT_OK(aw_context_force_kernel(device->context, NULL));
+    device->context->facts.cpu_sets = aw_cpu_sets();
+    ASSERT_OK(aw_experts_kernel(device->context, &desc, &chosen));
+    assert_int_equal(strstr(chosen->name, "avx") != NULL, aw_cpu_sets() != 0);
+    trial_destroy(call);
+}
+
+/* ---- The loops around a product ---- */
+
+enum { PATTERNS = 1 << 16 };
+
+static void assert_same_value(float got, float wanted) {
+    if (!(isnan(got) && isnan(wanted))) {
+        assert_int_equal(aw_float_to_bits(got), aw_float_to_bits(wanted));
+    }
+}
+
+static void every_16_bit_value_and_tie_is_converted_as_one_by_one(void **state) {
+    const aw_loops *loops = usable_or_skipped(state)->loops;
+    static uint16_t narrow[PATTERNS];
+    static float wide[PATTERNS];
+    for (aw_dtype dtype = AW_F16; dtype <= AW_BF16; dtype++) {
+        const aw_cpu_matrix row = {(char *)narrow, dtype, 0, 2};
+        for (int i = 0; i < PATTERNS; i++) {
+            narrow[i] = (uint16_t)i;
+        }
+        (loops->general ? loops->general : loops)->stage(row, PATTERNS, wide);
+        for (int i = 0; i < PATTERNS; i++) {
+            assert_same_value(wide[i], aw_load_float(narrow, dtype, i));
+        }
+        static const uint32_t low_halves[] = {0, 1, 0x0FFF, 0x1000, 0x3000, 0x7FFF, 0x8000, 0xFFFF};
+        for (int h = 0; h < COUNT_OF(low_halves); h++) {
+            for (uint32_t i = 0; i < PATTERNS; i++) {
+                wide[i] = aw_bits_to_float(i << 16 | low_halves[h]);
+            }
+            loops->store(wide, PATTERNS, row);
+            for (int i = 0; i < PATTERNS; i++) {
+                uint16_t wanted;
+                aw_store_float(&wanted, dtype, 0, wide[i]);
+                assert_same_value(aw_load_float(narrow, dtype, i),
+                                  aw_load_float(&wanted, dtype, 0));
+            }
+        }
+    }
+}
+
+static void silu_is_right_over_the_whole_range(void **state) {
+    const aw_loops *loops = usable_or_skipped(state)->loops;
+    static float gate[PATTERNS];
+    static float up[PATTERNS];
+    for (uint32_t i = 0; i < PATTERNS; i++) {
+        gate[i] = aw_bf16_to_float((uint16_t)i);
+        up[i] = 1;
+    }
+    loops->swiglu(gate, up, PATTERNS);
+    for (uint32_t i = 0; i < PATTERNS; i++) {
+        const double z = aw_bf16_to_float((uint16_t)i);
+        const double wanted = z / (1 + exp(-z));
+        /* As in the reference, a sigmoid below the normal range may be flushed. */
+        const double room = 4 * TOLERANCE_ULP * fabs(wanted) + FLT_MIN * (1 + fmin(fabs(z), 104));
+        if (isfinite(z) ? !(fabs(gate[i] - wanted) <= room) : isnan(gate[i]) != isnan(wanted)) {
+            fail_msg("silu(%a) is %a, not %a", z, gate[i], wanted);
+        }
+    }
+}
+
+/* ---- Blocks and threads ---- */
+
+static void assert_right_on_any_threads(const set *own, const test_case *spec) {
+    if (own->loops->general && spec->dtype != AW_BF16) {
+        return;
+    }
+    test_device device = *device_open(AW_DEVICE_CPU);
+    trial *call = trial_create(device_open(AW_DEVICE_CPU), spec);
+    call->device = &device;
+    uint64_t bits = 0;
+    for (int64_t threads = 1; threads <= 16; threads = threads * 3 + 1) {
+        device.context = open_cpu(threads);
+        force(device.context, own, spec);
+        trial_rewind(call);
+        if (threads == 1) {
+            const char *verdict = trial_run(call);
+            if (verdict) {
+                char line[CASE_LINE_BYTES];
+                STOP_TEST("%s: %s", case_describe(spec, line), verdict);
+            }
+            bits = trial_collect(call);
+        } else {
+            ASSERT_OK(trial_launch(call, NULL));
+            assert_int_equal(trial_collect(call), bits);
+        }
+        aw_context_destroy(device.context);
+    }
+    call->device = device_open(AW_DEVICE_CPU);
+    trial_destroy(call);
+}
+
+static void products_across_each_edge_of_a_block(void **state) {
+    const set *own = usable_or_skipped(state);
+    static const int64_t sizes[][3] = {{1, AW_MOST_FEATURES + 3, 2 * AW_STREAMED_WORDS + 37},
+                                       {5, 2 * AW_MOST_FEATURES + 1, 300},
+                                       {13, 45, 2 * AW_STREAMED_WORDS + 1},
+                                       {AW_BLOCKED_ROWS + 1, AW_MOST_FEATURES + 33, 35},
+                                       {47, 70, 4 * AW_BLOCKED_WORDS + 3}};
+    for (int i = 0; i < 6 * COUNT_OF(sizes); i++) {
+        test_case spec = case_plain(i % 6 == 5 ? AW_OP_GROUPED : AW_OP_DENSE, AW_F32 + i % 3);
+        spec.tokens = sizes[i / 6][0];
+        spec.product.features = sizes[i / 6][1];
+        spec.product.depth = sizes[i / 6][2];
+        spec.product.fractions = true;
+        spec.layouts[ROLE_W] = (i + i / 6) % 2 ? LAYOUT_TRANSPOSED : LAYOUT_DENSE;
+        assert_right_on_any_threads(own, &spec);
+    }
+}
+
+static void experts_with_few_and_with_many_rows(void **state) {
+    const set *own = usable_or_skipped(state);
+    static const int64_t tokens[] = {1, 70, 2 * AW_BLOCKED_ROWS + 5};
+    for (int i = 0; i < 3 * COUNT_OF(tokens); i++) {
+        test_case spec = case_plain(i % 2 ? AW_OP_EXPERTS : AW_OP_MOE, AW_F32 + i % 3);
+        spec.tokens = tokens[i / 3];
+        spec.hidden = spec.tokens > 100 ? 75 : AW_MOST_FEATURES + 9;
+        spec.width = spec.tokens > 100 ? 40 : AW_SECOND_SUMS + 5;
+        spec.experts = 8;
+        spec.routes = i % 2 ? ROUTES_SKEWED : ROUTES_RANDOM;
+        spec.shared_width = i % 2 ? 0 : 50;
+        spec.layouts[ROLE_SHARED_UP_PROJ] = i % 4 ? LAYOUT_TRANSPOSED : LAYOUT_DENSE;
+        assert_right_on_any_threads(own, &spec);
+    }
+}
+
+static int threads_of_a_new_context(void) {
+    aw_context *context = open_cpu(0);
+    const int threads = aw_context_facts(context)->processors;
+    aw_context_destroy(context);
+    return threads;
+}
+
+/* On a thread of its own, whose mask ends with it. */
+static void *count_threads_on_one_processor(void *count) {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET((size_t)sched_getcpu(), &one);
+    *(int *)count = sched_setaffinity(0, sizeof one, &one) == 0 ? threads_of_a_new_context() : -1;
+    return NULL;
+}
+
+static void threads_follow_the_option_the_variable_and_the_mask(void **state) {
+    (void)state;
+    setenv("OMP_NUM_THREADS", "5,2", 1);
+    assert_int_equal(threads_of_a_new_context(), 5);
+    aw_context *context = open_cpu(3);
+    assert_int_equal(aw_context_facts(context)->processors, 3);
+    aw_context_destroy(context);
+    unsetenv("OMP_NUM_THREADS");
+    pthread_t thread;
+    int count = 0;
+    assert_int_equal(pthread_create(&thread, NULL, count_threads_on_one_processor, &count), 0);
+    assert_int_equal(pthread_join(thread, NULL), 0);
+    assert_int_equal(count, 1);
+}
+
+static void idle_threads_sleep(void **state) {
+    (void)state;
+    aw_context *context = open_cpu(4);
+    int64_t operations = 0;
+    ASSERT_OK(aw_probe_arithmetic(context, AW_F32, &operations));
+    assert_true(operations > 0);
+    const struct timespec pause = {.tv_nsec = 100000000};
+    nanosleep(&pause, NULL);
+    const clock_t before = clock();
+    nanosleep(&pause, NULL);
+    assert_true(clock() - before < CLOCKS_PER_SEC / 100);
+    aw_context_destroy(context);
+}
+
+#define WITH_SET(test, index, name)                                                                \
+    { #test " (" name ")", test, NULL, NULL, (void *)&sets[index] }
+#define FOR_EACH_SET(test)                                                                         \
+    WITH_SET(test, 0, "plain"), WITH_SET(test, 1, "avx2"), WITH_SET(test, 2, "avx512"),            \
+        WITH_SET(test, 3, "avx512_bf16")
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_sets_are_those_that_linux_lists),
+        cmocka_unit_test(a_set_that_the_processor_lacks_is_refused_and_not_chosen),
+        FOR_EACH_SET(every_16_bit_value_and_tie_is_converted_as_one_by_one),
+        FOR_EACH_SET(silu_is_right_over_the_whole_range),
+        FOR_EACH_SET(products_across_each_edge_of_a_block),
+        FOR_EACH_SET(experts_with_few_and_with_many_rows),
+        cmocka_unit_test(threads_follow_the_option_the_variable_and_the_mask),
+        cmocka_unit_test(idle_threads_sleep),
+    };
+    const int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    device_close_all();
+    return failures;
+}
