@@ -6,6 +6,7 @@
 #include "base/problem.h"
 #include "base/sizes.h"
 #include "context.h"
+#include "cpu/loops/loops.h"
 #include "ops/moe_plan.h"
 
 static const int64_t mebibyte = INT64_C(1) << 20;
@@ -46,9 +47,12 @@ static void for_every_model(aw_context *context, problem_test test) {
 
 /* A context that can plan but not launch. */
 static aw_context planner(aw_device_kind kind, const aw_kernel *forced) {
-    return (aw_context){.facts = kind == AW_DEVICE_GPU ? recorded_h100
-                                                       : *device_open(AW_DEVICE_CPU)->facts,
-                        .forced = forced};
+    aw_context context = {.facts = recorded_h100, .forced = forced};
+    if (kind == AW_DEVICE_CPU) {
+        context.facts = *device_open(AW_DEVICE_CPU)->facts;
+        context.facts.cpu_sets = ~0U;
+    }
+    return context;
 }
 
 static int64_t problems_planned;
@@ -59,7 +63,9 @@ static void for_every_row(problem_test test) {
         aw_context context = planner(row->device, row);
         problems_planned = 0;
         for_every_model(&context, test);
-        if (problems_planned == 0 && (row->ops & (AW_OP_EXPERTS | AW_OP_MOE))) {
+        /* An older compiler, or one for another processor, leaves these loops out. */
+        const bool built = !strstr(row->name, "_avx") || aw_avx512_bf16_loops.dots;
+        if (problems_planned == 0 && built && (row->ops & (AW_OP_EXPERTS | AW_OP_MOE))) {
             STOP_TEST("%s takes none of the models", row->name);
         }
     }
