@@ -15,12 +15,11 @@ import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import torch
 
-from binding import AnywarpError, Context
 from layers import Layer, grouped_mm, grouped_mm_layer, vllm_layer
+from package import add_library_option, import_anywarp
 from timing import Call, Recording, median_times
 from workload import Matrix, Shape, Workload, linear_calls
 
@@ -102,9 +101,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--routing", choices=["uniform", "zipf"], default="uniform")
     parser.add_argument("--replays", type=int, default=9, help="to take the median of")
     parser.add_argument("--device", choices=["cpu", "gpu"], help="default: a GPU if there is one")
-    parser.add_argument(
-        "--library", type=Path, default=Path(__file__).resolve().parents[1] / "build/libanywarp.so"
-    )
+    add_library_option(parser)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     options = parser.parse_args()
     if options.replays < 1:
@@ -237,21 +234,19 @@ def main() -> int:
     on_gpu = options.device != "cpu" and torch.cuda.is_available()
     if options.device == "gpu" and not on_gpu:
         sys.exit("peers: PyTorch finds no GPU")
-    if not options.library.is_file():
-        sys.exit(f"peers: {options.library} is missing: run make, or give --library")
+    anywarp = import_anywarp(options.library)
     device = torch.device("cuda:0" if on_gpu else "cpu")
+    suites: dict[str, dict[str, Layer]] = {
+        "experts": {OURS: anywarp.fused_experts, "torch": grouped_mm_layer},
+        "grouped": {OURS: anywarp.grouped_linear, "torch": grouped_mm},
+        "linear": {OURS: anywarp.linear, "torch": torch.nn.functional.linear},
+    }
+    layers = suites[options.suite]
+    if options.suite == "experts" and on_gpu and (vllm := vllm_layer()):
+        layers["vllm"] = vllm
     try:
-        with Context(options.library, device) as context:
-            suites: dict[str, dict[str, Layer]] = {
-                "experts": {OURS: context.experts, "torch": grouped_mm_layer},
-                "grouped": {OURS: context.grouped, "torch": grouped_mm},
-                "linear": {OURS: context.linear, "torch": torch.nn.functional.linear},
-            }
-            layers = suites[options.suite]
-            if options.suite == "experts" and on_gpu and (vllm := vllm_layer()):
-                layers["vllm"] = vllm
-            return 0 if report(layers, device, options) else 1
-    except AnywarpError as error:
+        return 0 if report(layers, device, options) else 1
+    except RuntimeError as error:
         sys.exit(f"peers: {error}")
 
 

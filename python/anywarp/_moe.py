@@ -270,7 +270,8 @@ def _check_shared(
     if gate_proj is None and up_proj is None and down_proj is None and gate is None:
         return
     if gate_proj is None or up_proj is None or down_proj is None:
-        raise ValueError(f"a shared expert needs all of {', '.join(_SHARED)}")
+        absent = _SHARED[0 if gate_proj is None else 1 if up_proj is None else 2]
+        raise ValueError(f"{absent} is None, but a shared expert needs all three projections")
     for name, weight in zip(_SHARED, (gate_proj, up_proj, down_proj)):
         check_weight(name, weight, x)
     check_shape("shared_gate_proj", gate_proj, ["S", hidden])

@@ -121,9 +121,8 @@ static bool fold(const strided *t, int rank, aw_tensor *view) {
         view->shape[d] = t->shape.sizes[leading + d - 1];
         view->stride[d] = t->strides.sizes[leading + d - 1];
     }
-    /* A single row gets the stride of a dense one, which is what the fast kernels look for. */
     int64_t rows = 1;
-    int64_t step = rank > 1 ? view->shape[1] * view->stride[1] : 1;
+    int64_t step = 0; /* the library ignores that of a single row */
     for (int d = leading - 1; d >= 0; d--) {
         const int64_t size = t->shape.sizes[d];
         if (size != 1 && rows == 1) {

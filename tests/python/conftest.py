@@ -8,10 +8,11 @@ The target anywarp_programs builds both that and the command.
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import pytest
 
-pytest.register_assert_rewrite("program", "families")
+pytest.register_assert_rewrite("program", "families", "tensors")
 
 from program import BINARY, anywarp  # noqa: E402
 from small_model import SmallModel  # noqa: E402
@@ -53,6 +54,15 @@ def device(request: pytest.FixtureRequest) -> str:
     if request.param == "gpu" and (reason := request.getfixturevalue("why_no_gpu")):
         pytest.skip(reason)
     return str(request.param)
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def torch_device(request: pytest.FixtureRequest) -> Any:
+    import torch
+
+    if request.param == "cuda" and (reason := request.getfixturevalue("why_no_gpu")):
+        pytest.skip(reason)
+    return torch.device(request.param)
 
 
 @pytest.fixture

@@ -1,0 +1,99 @@
+#!/usr/bin/env python3
+"""Times what a call costs the host in eager mode: anywarp.linear beside F.linear, and the MoE block.
+
+On a GPU the clock stops before the device has finished, and a burst is too short to fill its queue.
+On the CPU a call includes its arithmetic, so the shapes there are tiny.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import ModuleType
+
+import torch
+
+from package import add_library_option, import_anywarp
+
+BURST = 50
+# Tokens, N and K of Qwen3.6-35B-A3B's layers; then H, I, E and k of its block.
+PRODUCTS = {
+    "cuda": [(1, 2048, 2048), (1, 12288, 2048), (1, 256, 2048), (16, 2048, 4096), (256, 2048, 512)],
+    "cpu": [(1, 8, 8)],
+}
+BLOCKS = {"cuda": (2048, 512, 256, 8), "cpu": (8, 8, 4, 2)}
+
+Calls = dict[str, Callable[[], object]]
+
+
+def host_times(calls: Calls, device: torch.device, bursts: int) -> dict[str, float]:
+    """Median microseconds. The calls take turns, so that a drifting clock favours none."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(bursts + 1):
+        for name, call in calls.items():
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(BURST):
+                call()
+            samples[name].append((time.perf_counter() - start) / BURST * 1e6)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def cases(anywarp: ModuleType, device: torch.device) -> Iterator[tuple[str, Calls]]:
+    random = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    for tokens, n, k in PRODUCTS[device.type]:
+        x, weight = random(1, tokens, k), torch.nn.Parameter(random(n, k))
+        for bias in (None, torch.nn.Parameter(random(n))):
+            yield (
+                f"linear {tokens},{n},{k}{'' if bias is None else ' with bias'}",
+                {
+                    "anywarp": partial(anywarp.linear, x, weight, bias),
+                    "torch": partial(torch.nn.functional.linear, x, weight, bias),
+                },
+            )
+    hidden, width, experts, top_k = BLOCKS[device.type]
+    w1, w2 = random(experts, 2 * width, hidden), random(experts, hidden, width)
+    block = anywarp.MoE(
+        random(experts, hidden),
+        w1,
+        w2,
+        top_k,
+        shared_gate_proj=random(width, hidden),
+        shared_up_proj=random(width, hidden),
+        shared_down_proj=random(hidden, width),
+        shared_gate=random(1, hidden),
+    )
+    for tokens in (1, 4):
+        x, logits = random(1, tokens, hidden), random(tokens, experts)
+        routes = anywarp.route(logits, top_k)
+        yield f"route {tokens}", {"anywarp": partial(anywarp.route, logits, top_k)}
+        call = partial(anywarp.fused_experts, x, w1, w2, *routes)
+        yield f"fused_experts {tokens}", {"anywarp": call}
+        yield f"MoE {tokens}", {"anywarp": partial(block, x)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bursts", type=int, default=101, help="to take the median of")
+    add_library_option(parser)
+    options = parser.parse_args()
+    if options.bursts < 1:
+        parser.error("--bursts takes a positive number")
+    anywarp = import_anywarp(options.library)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    print(f"{name}, PyTorch {torch.__version__}, bf16\n")
+    print(f"{'call':<32} {'anywarp us':>10} {'torch us':>10} {'more':>7}")
+    with torch.no_grad():
+        for title, calls in cases(anywarp, device):
+            ours, *theirs = host_times(calls, device, options.bursts).values()
+            beside = "".join(f" {us:>10.2f} {ours - us:>+7.2f}" for us in theirs)
+            print(f"{title:<32} {ours:>10.2f}{beside}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
