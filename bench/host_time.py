@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times what a call costs the host in eager mode: anywarp.linear beside F.linear, and the MoE block.
+"""Times the host's part of eager calls: anywarp.linear beside F.linear, and the MoE block.
 
 On a GPU the clock stops before the device has finished, and a burst is too short to fill its queue.
 On the CPU a call includes its arithmetic, so the shapes there are tiny.

@@ -42,7 +42,7 @@ def linear_calls(
     read = (tokens + shape.n) * shape.k * dtype.itemsize
     cache = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 0
     sets = min(max(1, math.ceil(3 * cache / read)), MOST_LINEAR_CALLS)
-    pairs = [
+    pairs: list[Call] = [
         (
             torch.randn(tokens, shape.k, dtype=dtype, device=device, generator=random),
             torch.randn(shape, dtype=dtype, device=device, generator=random),

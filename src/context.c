@@ -101,7 +101,10 @@ static aw_status open_and_check_vendor(aw_context *context) {
 static aw_status open_vendor_in_runtime(aw_context *context) {
     int previous = 0;
     AW_TRY(aw_runtime_enter(context->device, &previous));
-    return aw_runtime_leave(context->device, previous, open_and_check_vendor(context));
+    const unsigned mode = aw_gpu_relax_capture(context->device);
+    const aw_status status = open_and_check_vendor(context);
+    aw_gpu_restore_capture(context->device, mode);
+    return aw_runtime_leave(context->device, previous, status);
 }
 
 static aw_status open_vendor(aw_context *context) {

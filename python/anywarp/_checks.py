@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from anywarp._torch import is_compiling
+from anywarp._torch import is_compiling, is_tracing
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
@@ -22,7 +22,7 @@ def _check_memory(name: str, tensor: Tensor) -> None:
         return
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
         raise TypeError(f"{name} is a {type(tensor).__name__}, which has no memory of its own")
-    if tensor.numel() > 0 and not torch.jit.is_tracing():
+    if tensor.numel() > 0 and not is_tracing():
         last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
         needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
         if (held := tensor.untyped_storage().nbytes()) < needed:

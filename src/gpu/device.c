@@ -103,6 +103,19 @@ static aw_status join_context(aw_gpu *gpu) {
     return AW_OK;
 }
 
+static unsigned exchange_capture_mode(const aw_gpu *gpu, unsigned mode) {
+    if (gpu->driver.exchange_capture_mode && !gpu->facts.corex) {
+        gpu->driver.exchange_capture_mode(&mode);
+    }
+    return mode;
+}
+
+unsigned aw_gpu_relax_capture(const aw_gpu *gpu) {
+    return exchange_capture_mode(gpu, AW_CU_STREAM_CAPTURE_MODE_RELAXED);
+}
+
+void aw_gpu_restore_capture(const aw_gpu *gpu, unsigned mode) { exchange_capture_mode(gpu, mode); }
+
 static aw_status set_up(aw_gpu *gpu, int index, bool checked) {
     const char *log = getenv("ANYWARP_LOG");
     gpu->log = log && log[0] && strcmp(log, "0") != 0;
@@ -112,10 +125,12 @@ static aw_status set_up(aw_gpu *gpu, int index, bool checked) {
     AW_TRY(join_context(gpu));
     bool switched = false;
     AW_TRY(aw_gpu_enter(gpu, &switched));
+    const unsigned mode = aw_gpu_relax_capture(gpu);
     aw_status status = aw_modules_load(gpu);
     if (status == AW_OK && gpu->launcher && checked) {
         status = aw_check_card(gpu);
     }
+    aw_gpu_restore_capture(gpu, mode);
     aw_gpu_leave(gpu, switched);
     return status;
 }

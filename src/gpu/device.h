@@ -35,6 +35,10 @@ void aw_gpu_close(void *device);
 aw_status aw_gpu_enter(void *device, bool *switched);
 void aw_gpu_leave(void *device, bool switched);
 
+/* Between the two, this thread may load and allocate while a graph is being captured. */
+unsigned aw_gpu_relax_capture(const aw_gpu *gpu);
+void aw_gpu_restore_capture(const aw_gpu *gpu, unsigned mode);
+
 /* Without the start-up checks, so that the probe can watch a card that fails them. */
 aw_status aw_gpu_open_unchecked(int index, aw_gpu **gpu);
 

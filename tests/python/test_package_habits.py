@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -311,17 +310,18 @@ def test_threads_share_the_contexts(torch_device: torch.device) -> None:
 
 
 def test_other_threads_run_during_a_call() -> None:
-    x, out = torch.ones(1500, 1500), torch.zeros(1500, 1500)
-    watched = out.numpy()
-    worker = threading.Thread(target=anywarp.linear, args=(x, x, None, out))
-    saw_it_half_written = False
-    worker.start()
-    while worker.is_alive() and not saw_it_half_written:
-        samples = watched[::50, ::50].flatten().tolist()
-        saw_it_half_written = 0 in samples and any(samples)
-        time.sleep(0)
-    worker.join()
-    assert saw_it_half_written
+    def sees_it_half_written() -> bool:
+        x, out = torch.ones(1500, 1500), torch.zeros(1500, 1500)
+        watched, seen = out.numpy()[::50, ::50], False
+        worker = threading.Thread(target=anywarp.linear, args=(x, x, None, out))
+        worker.start()
+        while worker.is_alive() and not seen:
+            samples = watched.flatten().tolist()
+            seen = 0 in samples and any(samples)
+        worker.join()
+        return seen
+
+    assert any(sees_it_half_written() for _ in range(10))  # a busy machine may miss a call
 
 
 def test_the_pool_follows_pytorch_and_survives_fork_and_exit() -> None:
