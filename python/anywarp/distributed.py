@@ -8,10 +8,7 @@ from anywarp import _native
 from anywarp._checks import FLOATS, check_kind, check_shape, check_tensor
 from anywarp._moe import _SHARED, _check_experts, _check_shared
 from anywarp._products import _linear_operands
-from anywarp._torch import is_compiling
-
-if dist.is_available():
-    from torch.distributed import _functional_collectives
+from anywarp._torch import is_autocasting, is_compiling
 
 __all__ = ["linear_allreduce", "shard_expert_parallel", "shard_range", "shard_tensor_parallel"]
 
@@ -25,11 +22,50 @@ def _check_group(group: object) -> None:
             "linear_allreduce needs a process group: call torch.distributed.init_process_group "
             "first, or use anywarp.linear on one device"
         )
+    if is_compiling():
+        return
     # PyTorch would only warn, and leave this rank's part as the result.
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("group does not include this process")
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup or None, not {type(group).__name__}")
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_nested
+
+
+def _plain_sums(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """The product in fp32, if the extension takes it: the full checks outlast a small product."""
+    if is_autocasting() or not (_is_plain(x) and _is_plain(weight) and weight.dim() == 2):
+        return None
+    if bias is not None and not (
+        _is_plain(bias)
+        and bias.layout == torch.strided
+        and bias.shape == weight.shape[:1]
+        and bias.dtype in (x.dtype, torch.float32)
+        and bias.device == x.device
+    ):
+        return None
+    sums = torch.empty((*x.shape[:-1], weight.shape[0]), dtype=torch.float32, device=x.device)
+    return _native.linear(x, weight, None, sums, 0, False)
+
+
+def _all_reduce(sums: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+    """Autograd sees the result depend on `sums` alone, and so meets the product's refusal."""
+    if sums.numel() == 0:
+        return sums
+    if is_compiling():
+        # Older versions import the whole compiler with it, which takes seconds.
+        from torch.distributed import _functional_collectives
+
+        members = dist.group.WORLD if group is None else group
+        total = _functional_collectives.all_reduce(sums.detach(), "sum", members)
+        if sums.requires_grad:
+            return torch.where(sums.new_ones((), dtype=torch.bool), total, sums)
+        return total
+    dist.all_reduce(sums.detach(), group=group)
+    return sums
 
 
 def linear_allreduce(
@@ -49,19 +85,13 @@ def linear_allreduce(
         bias: [N], of that type or fp32. Every rank gives the whole of it.
         group: None for the default process group.
     """
-    if not is_compiling():
-        _check_group(group)
-    x, matrix, bias = _linear_operands(("input", "weight"), input, weight, bias, None)
-    if is_compiling():
+    _check_group(group)
+    sums = None if is_compiling() else _plain_sums(input, weight, bias)
+    x = input
+    if sums is None:
+        x, matrix, bias = _linear_operands(("input", "weight"), input, weight, bias, None)
         sums = torch.ops.anywarp.linear(x, matrix, None, 0, torch.float32)
-        members = dist.group.WORLD if group is None else group
-        sums = _functional_collectives.all_reduce(sums, "sum", members)
-    else:
-        sums = x.new_empty((*x.shape[:-1], matrix.shape[0]), dtype=torch.float32)
-        if _native.linear(x, matrix, None, sums, 0, False) is None:
-            sums = torch.ops.anywarp.linear(x, matrix, None, 0, torch.float32)
-        if sums.numel() > 0:
-            dist.all_reduce(sums.detach(), group=group)
+    sums = _all_reduce(sums, group)
     y: Tensor = (sums if bias is None else sums + bias).to(x.dtype)
     return y.squeeze(-1) if weight.dim() == 1 else y
 

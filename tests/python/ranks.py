@@ -88,6 +88,14 @@ def wrong_arguments_are_named_before_any_exchange() -> None:
     if dist.get_rank() == 0:
         with pytest.raises(ValueError, match="bias has shape"):
             anywarp.linear_allreduce(x, weight, integers(6))
+        with pytest.raises(TypeError, match=r"bias is torch\.float16"):
+            anywarp.linear_allreduce(x, weight, integers(7, dtype=torch.float16))
+        with pytest.raises(TypeError, match="input must be a tensor"):
+            anywarp.linear_allreduce([1.0], weight)
+        with pytest.raises(ValueError, match="input has no dimensions"):
+            anywarp.linear_allreduce(x[0, 0], weight)
+        with pytest.raises(ValueError, match="weight has shape"):
+            anywarp.linear_allreduce(x, weight[:, 1:])
         with pytest.raises(TypeError, match=r"weight is torch\.float32"):
             anywarp.linear_allreduce(x, weight.float())
         with pytest.raises(TypeError, match="group must be a ProcessGroup"):
@@ -103,7 +111,6 @@ def autocast_applies() -> None:
     expect_linear(y, x.bfloat16(), weight, bias)
 
 
-@check
 def it_compiles_whole_and_has_no_gradient() -> None:
     backend = "inductor" if device() == "cuda" else "aot_eager"
     compiled = torch.compile(anywarp.linear_allreduce, fullgraph=True, backend=backend)
@@ -140,12 +147,17 @@ def replays_in_a_graph() -> None:
     expect_linear(y, x, weight, bias)
 
 
+def checks_for(backend: str, ranks: int) -> dict[str, Callable[[], None]]:
+    extra = [replays_in_a_graph] if backend == "nccl" else []
+    if ranks <= 2:  # compiling takes each rank seconds
+        extra.append(it_compiles_whole_and_has_no_gradient)
+    return CHECKS | {function.__name__: function for function in extra}
+
+
 def run_rank(rank: int, backend: str, ranks: int, folder: Path) -> None:
     torch.set_num_threads(1)
-    checks = dict(CHECKS)
     if backend == "nccl":
         torch.cuda.set_device(rank)
-        checks["replays_in_a_graph"] = replays_in_a_graph
     dist.init_process_group(
         backend,
         init_method=(folder / "rendezvous").as_uri(),
@@ -154,7 +166,7 @@ def run_rank(rank: int, backend: str, ranks: int, folder: Path) -> None:
         timeout=datetime.timedelta(seconds=120),
     )
     outcomes = {}
-    for name, function in checks.items():
+    for name, function in checks_for(backend, ranks).items():
         torch.manual_seed(0)
         try:
             function()
@@ -166,10 +178,9 @@ def run_rank(rank: int, backend: str, ranks: int, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    # Forked ranks share these imports, which take seconds.
-    import torch._dynamo
-
     backend, count = sys.argv[1], int(sys.argv[2])
+    if it_compiles_whole_and_has_no_gradient in checks_for(backend, count).values():
+        import torch._dynamo  # once, for all the forked ranks
     torch.multiprocessing.start_processes(
         run_rank,
         (backend, count, Path(sys.argv[3])),

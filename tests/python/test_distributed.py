@@ -41,7 +41,7 @@ def test_every_rank_passes_every_check(backend: str, count: int, tmp_path: Path)
     python(backend, count, ranks.__file__, backend, count, tmp_path)
     for rank in range(count):
         outcomes = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert outcomes.keys() >= ranks.CHECKS.keys()
+        assert outcomes.keys() == ranks.checks_for(backend, count).keys()
         for name, outcome in outcomes.items():
             assert outcome == "passed", f"{name} on rank {rank}: {outcome}"
 
