@@ -40,6 +40,13 @@ class _InferenceOnly(torch.autograd.Function):
         raise RuntimeError(_INFERENCE_ONLY)
 
 
+def _aligned(argument: Any) -> Any:
+    """A tensor that is mapped from an older safetensors file can begin at any byte."""
+    if isinstance(argument, Tensor) and argument.data_ptr() % argument.element_size() != 0:
+        return argument.clone()
+    return argument
+
+
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
     """`fake` makes empty results, with the shapes and strides that `run` gives them."""
     name = schema.partition("(")[0]
@@ -53,7 +60,15 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
 
-    for key, kernel in {"CPU": run, "CUDA": run, "Meta": fake, "Autograd": with_autograd}.items():
+    def on_cpu(*arguments: Any) -> Any:
+        return run(*map(_aligned, arguments))
+
+    for key, kernel in {
+        "CPU": on_cpu,
+        "CUDA": run,
+        "Meta": fake,
+        "Autograd": with_autograd,
+    }.items():
         _library.impl(name, kernel, key)
 
 
