@@ -4,6 +4,7 @@
 #   make run [ARGS=...]   one MoE block, checked and timed
 #   make test             every test that this machine can run
 #   make ctest            those of them that need no Python
+#   make test-vllm        the vLLM plugin on vLLM's own layers; installs about 15 GB
 #   make sim              build/sim, a simulated SDK that runs the GPU kernels on the CPU
 #   make lint             formatting, static analysis and types
 #   make install [PREFIX=...]
@@ -21,8 +22,10 @@ export VENV
 CONFIGURE = cmake -S . -B $(BUILD) -DANYWARP_NVCC_FALLBACK="$(abspath $(VENV))/cuda/bin" \
             $(CMAKE_FLAGS) >/dev/null
 COMPILE = MAKEFLAGS=--no-print-directory cmake --build $(BUILD) --parallel $(JOBS) >&2
+TEST_VLLM = PYTHONPATH="$(abspath $(BUILD))/vllm-site" "$(VENV)/vllm-$(1)/bin/python" -m pytest -q \
+            tests/vllm/$(2) tests/vllm/test_loading.py
 
-.PHONY: all run ctest test sim lint install clean
+.PHONY: all run ctest test test-vllm sim lint install clean
 .NOTPARALLEL:
 
 all:
@@ -42,6 +45,15 @@ ctest:
 test: ctest
 	@scripts/setup build test
 	ANYWARP_BIN="$(abspath $(BUILD))/anywarp" "$(VENV)/bin/python" -m pytest -q tests/python
+
+# vLLM finds a plugin through an installed package. The one abi3 build serves both versions.
+test-vllm:
+	@scripts/setup build vllm
+	"$(VENV)/vllm-0.35/bin/python" -m pip install --quiet --upgrade --no-deps \
+	    --target $(BUILD)/vllm-site --config-settings cmake.define.ANYWARP_GPU=OFF \
+	    --config-settings cmake.define.ANYWARP_CLI=OFF .
+	$(call TEST_VLLM,0.35,test_0_35.py)
+	$(call TEST_VLLM,0.6,test_0_6.py)
 
 sim:
 	@scripts/setup build sim

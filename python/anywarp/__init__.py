@@ -9,15 +9,24 @@ from anywarp._moe import MoE, fused_experts, route
 from anywarp._native import version as __version__
 from anywarp._products import gemv, grouped_linear, linear, matmul
 from anywarp.distributed import linear_allreduce
+from anywarp.integrations import transformers_experts as _transformers_experts
+from anywarp.integrations.patching import PatchReport, patch, unpatch
+from anywarp.integrations.vllm_plugin import enable_vllm
+
+_transformers_experts.register()
 
 __all__ = [
     "MoE",
+    "PatchReport",
     "__version__",
+    "enable_vllm",
     "fused_experts",
     "gemv",
     "grouped_linear",
     "linear",
     "linear_allreduce",
     "matmul",
+    "patch",
     "route",
+    "unpatch",
 ]

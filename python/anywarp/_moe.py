@@ -1,6 +1,8 @@
 """Routing, the experts, and the whole block. The functions are built like those of _products."""
 
 import operator
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -229,18 +231,25 @@ class MoE(torch.nn.Module):
             self.shared_gate,
             self.expert_map,
         )
-        x = _tokens_for(hidden_states, tensors[1])
-        check_tensor("hidden_states", x, (tensors[1].dtype,), tensors[1])
-        check_shape("hidden_states", x, ["T", tensors[1].shape[-1]])
-        _check_block(x, *tensors)
-        _check_top_k(self.top_k, tensors[0].shape[0], self.renormalize)
-        result: Tensor = torch.ops.anywarp.moe(x, *tensors, self.top_k, self.renormalize)
-        return result.view(hidden_states.shape)
+        return checked_moe(hidden_states, tensors, self.top_k, self.renormalize)
 
     def extra_repr(self) -> str:
         experts, hidden, width = self.w2.shape
         shared = 0 if self.shared_up_proj is None else self.shared_up_proj.shape[0]
         return f"{hidden=}, {experts=}, {width=}, top_k={self.top_k}, {shared=}"
+
+
+def checked_moe(
+    hidden_states: Tensor, tensors: Sequence[Any], top_k: int, renormalize: bool
+) -> Tensor:
+    """A call that the extension did not take. `tensors` are MoE's seven weights and its map."""
+    x = _tokens_for(hidden_states, tensors[1])
+    check_tensor("hidden_states", x, (tensors[1].dtype,), tensors[1])
+    check_shape("hidden_states", x, ["T", tensors[1].shape[-1]])
+    _check_block(x, *tensors)
+    _check_top_k(top_k, tensors[0].shape[0], renormalize)
+    result: Tensor = torch.ops.anywarp.moe(x, *tensors, top_k, renormalize)
+    return result.view(hidden_states.shape)
 
 
 def _check_block(

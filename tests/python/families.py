@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from program import anywarp, report_of
 
 FAMILIES = ["qwen3_5_moe_text", "qwen3_moe", "qwen2_moe", "olmoe", "mixtral"]
+PATCHED_FAMILIES = [*FAMILIES, "granitemoe"]  # `anywarp run` does not read Granite's checkpoints
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 transformers.logging.set_verbosity_error()
@@ -32,10 +33,11 @@ RAGGED = Shape(44, 27, 35, 11, 3)  # for the general ones
 
 
 def width_key(family: str) -> str:
-    return "intermediate_size" if family in ("olmoe", "mixtral") else "moe_intermediate_size"
+    return "moe_intermediate_size" if family.startswith("qwen") else "intermediate_size"
 
 
 def make_config(family: str, shape: Shape, **changes: Any) -> Any:
+    experts_key = "num_local_experts" if family in ("mixtral", "granitemoe") else "num_experts"
     keys: dict[str, Any] = {
         "vocab_size": 32,
         "pad_token_id": None,
@@ -47,7 +49,7 @@ def make_config(family: str, shape: Shape, **changes: Any) -> Any:
         "hidden_size": shape.hidden,
         "intermediate_size": 24,
         width_key(family): shape.width,
-        "num_local_experts" if family == "mixtral" else "num_experts": shape.experts,
+        experts_key: shape.experts,
         "num_experts_per_tok": shape.top_k,
     }
     if family in ("qwen3_5_moe_text", "qwen2_moe"):
@@ -61,7 +63,7 @@ def with_lively_blocks(model: Any, dtype: torch.dtype) -> Any:
     """transformers' own start has nearly even routing and a nearly linear SiLU, hiding mistakes."""
     generator = torch.Generator().manual_seed(1)
     for name, weight in model.named_parameters():
-        if ".mlp." in name and weight.numel() > 0:
+        if (".mlp." in name or ".block_sparse_moe." in name) and weight.numel() > 0:
             weight.data.normal_(0, weight.shape[-1] ** -0.5, generator=generator)
     return model.to(dtype).eval()
 
@@ -90,13 +92,27 @@ def make_vision_model(shape: Shape, dtype: torch.dtype) -> Any:
 def block_of(model: Any, layer: int) -> Any:
     # The default, grouped_mm, refuses rows that are no multiple of 16 bytes.
     model.set_experts_implementation("eager")
-    return getattr(model.model, "language_model", model.model).layers[layer].mlp
+    return blocks_of(model)[layer]
+
+
+def blocks_of(model: Any) -> list[Any]:
+    layers = getattr(model.model, "language_model", model.model).layers
+    return [layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe for layer in layers]
+
+
+def router_of(block: Any) -> Any:
+    return block.gate if hasattr(block, "gate") else block.router
+
+
+def logits_and_ids(block: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    first, _, last = router_of(block)(x)
+    return (first, last) if first.is_floating_point() else (last, first)
 
 
 def make_tokens(block: Any, count: int) -> torch.Tensor:
-    router = block.gate.weight
+    router = router_of(block).weight
     generator = torch.Generator().manual_seed(count)
-    return torch.randn(count, router.shape[1], generator=generator).to(router.dtype)
+    return torch.randn(count, router.shape[1], generator=generator).to(router)
 
 
 def run_block(
@@ -134,13 +150,13 @@ def assert_matches_block(y: torch.Tensor, block: Any, x: torch.Tensor) -> int:
     summing = 256 * unit_roundoff(torch.float32)
 
     wide_block = copy.deepcopy(block).float()
-    logits, _, wide_ids = wide_block.gate(x.float())
+    logits, wide_ids = logits_and_ids(wide_block, x.float())
     top_k = wide_ids.shape[1]
     last_in, first_out = logits.topk(top_k + 1).values[:, -2:].unbind(dim=1)
     assert (last_in - first_out > summing).all(), "a tie even in fp32: choose other tokens"
     assert_rows_close(y, wide_block(x.float()[None])[0], 4 * roundoff + summing)
 
-    own_ids = block.gate(x)[2]
+    own_ids = logits_and_ids(block, x)[1]
     tied = (own_ids.sort().values != wide_ids.sort().values).any(dim=1)
     rounding = roundoff * (last_in.abs() + first_out.abs()) + summing
     assert (last_in - first_out <= rounding)[tied].all()

@@ -1,0 +1,59 @@
+"""`nn.Linear` and transformers' `Conv1D` on `anywarp.linear`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from anywarp import _native
+from anywarp._products import linear
+from anywarp._torch import is_compiling
+from anywarp.integrations.refusals import has_other_forward, why_not_tensors
+from anywarp.integrations.swapped import Swapped
+
+CONV1D = ("transformers.pytorch_utils", "Conv1D")
+
+
+def run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """None for tensors that only PyTorch can take."""
+    # The extension declines all but plain calls, in less time than the checks below take.
+    if not is_compiling() and (y := _native.linear(x, weight, bias, None, 0, False)) is not None:
+        return y
+    tensors = (weight, x) if bias is None else (weight, x, bias)
+    if why_not_tensors(tensors, ("weight", "input", "bias")):
+        return None
+    return linear(x, weight, bias)
+
+
+class Linear(Swapped):
+    def forward(self, input: Tensor) -> Tensor:
+        module: Any = self
+        y = run_linear(input, module.weight, module.bias)
+        return super().forward(input) if y is None else y
+
+
+class Conv1D(Swapped):
+    """GPT-2's linear layer, whose weight is [K, N]."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        module: Any = self
+        y = run_linear(x, module.weight.t(), module.bias)
+        return super().forward(x) if y is None else y
+
+
+def replacement(module: Any) -> type[Swapped] | str | None:
+    """Our class for the module, or the reason to leave it, or None if it is no linear layer."""
+    kind = type(module)
+    if (kind.__module__, kind.__name__) == CONV1D:
+        ours: type[Swapped] = Conv1D
+    elif kind is nn.Linear:
+        ours = Linear
+    elif isinstance(module, nn.Linear):
+        return f"{kind.__name__} is a subclass of nn.Linear, and may compute something else"
+    else:
+        return None
+    if has_other_forward(module):
+        return "its forward is overridden, or its weights are offloaded"
+    tensors = [module.weight] if module.bias is None else [module.weight, module.bias]
+    return why_not_tensors(tensors, ("weight", "bias")) or ours

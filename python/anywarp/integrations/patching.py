@@ -1,0 +1,82 @@
+"""`anywarp.patch` and `anywarp.unpatch`."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from anywarp.integrations import linears, transformers_blocks
+from anywarp.integrations.swapped import Swapped, set_class, swapped_class
+
+
+@dataclass
+class PatchReport:
+    """Modules go by their names in `model.named_modules()`."""
+
+    patched: list[str] = field(default_factory=list)
+    """The modules that run on anywarp, an earlier call's too."""
+    left: dict[str, str] = field(default_factory=dict)
+    """Those left as they were, each with the reason."""
+
+    def __str__(self) -> str:
+        lines = [f"{len(self.patched)} modules run on anywarp"]
+        for reason in dict.fromkeys(self.left.values()):
+            names = [name or "the model" for name, why in self.left.items() if why == reason]
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            lines.append(f"left {names[0]}{others}: {reason}")
+        return "\n".join(lines)
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def _align_weights(module: nn.Module) -> None:
+    """One that is mapped from a file at an odd offset would otherwise be copied on every call."""
+    for weight in module.parameters():
+        if weight.data_ptr() % weight.element_size() != 0:
+            weight.data = weight.data.clone()
+
+
+def patch(model: nn.Module, *, linear: bool = False) -> PatchReport:
+    """Runs a transformers model's MoE blocks on anywarp, router and shared expert included.
+
+    The model changes in place, for inference, and keeps its own weights. With `linear`,
+    its `nn.Linear` and `Conv1D` layers run on anywarp too. A module that anywarp cannot run exactly
+    is left as it was, with a warning, and the report gives the reason.
+    """
+    _require_module(model)
+    report = PatchReport()
+    for name, module in model.named_modules():
+        if isinstance(module, Swapped):
+            report.patched.append(name)
+            continue
+        found = transformers_blocks.replacement(module)
+        if found is None and linear:
+            found = linears.replacement(module)
+        if isinstance(found, str):
+            report.left[name] = found
+        elif found is not None:
+            _align_weights(module)
+            set_class(module, swapped_class(found, type(module)))
+            report.patched.append(name)
+    if report.left:
+        warnings.warn(f"anywarp.patch: {report}", stacklevel=2)
+    elif not report.patched:
+        warnings.warn(f"anywarp.patch: {type(model).__name__} has no MoE block", stacklevel=2)
+    return report
+
+
+def unpatch(model: nn.Module) -> list[str]:
+    """Undoes `patch`, and returns the names of the modules that it restored."""
+    _require_module(model)
+    restored = []
+    for name, module in model.named_modules():
+        # A class that another library derived from ours is not ours to change.
+        if isinstance(module, Swapped) and "original_class" in vars(type(module)):
+            set_class(module, module.original_class)
+            restored.append(name)
+    return restored

@@ -1,0 +1,64 @@
+"""Reasons to leave a module to its own code. Each function returns one, or None.
+
+Weights, hooks and children can change at any time, so these run on every call. They read the
+modules' dictionaries, because `nn.Module.__getattr__` is several times slower.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from types import MethodType
+
+import torch
+from torch import Tensor, nn
+
+from anywarp._checks import FLOATS
+
+PLAIN_TENSORS = (nn.Parameter, Tensor)
+
+
+def why_not_tensors(tensors: Sequence[Tensor | None], names: Sequence[str]) -> str | None:
+    """We need ordinary tensors of one floating type, on one CPU or GPU."""
+    first = None
+    for tensor, name in zip(tensors, names):
+        if tensor is None:
+            return f"{name} is not an ordinary parameter"
+        if type(tensor) not in PLAIN_TENSORS:
+            return f"{name} is a {type(tensor).__name__}, as quantised and sharded tensors are"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return f"{name} is sparse or nested"
+        dtype, device = kind = tensor.dtype, tensor.device
+        if first is not None and kind == first:
+            continue
+        if dtype not in FLOATS:
+            return f"{name} is {dtype}, not bf16, fp16 or fp32"
+        if not (tensor.is_cuda or tensor.is_cpu):
+            return f"{name} is on the {device} device, not on the CPU or a GPU"
+        if first is not None:
+            return f"{name} is {dtype} on {device}, but {names[0]} is {first[0]} on {first[1]}"
+        first = kind
+    return None
+
+
+def is_own_forward(module: nn.Module, forward: object) -> bool:
+    return (
+        isinstance(forward, MethodType)
+        and forward.__self__ is module
+        and forward.__func__ is type(module).forward
+    )
+
+
+def has_other_forward(module: nn.Module) -> bool:
+    """Whether the instance overrides `forward`, other than as `device_map` does to move inputs."""
+    state = module.__dict__
+    if "forward" not in state or is_own_forward(module, state["forward"]):
+        return False
+    forward, hook = state["forward"], state.get("_hf_hook")
+    return not (
+        isinstance(forward, partial)
+        and forward.func.__module__ == "accelerate.hooks"
+        and type(hook).__name__ == "AlignDevicesHook"
+        and not getattr(hook, "offload", True)
+        and is_own_forward(module, state.get("_old_forward"))
+    )

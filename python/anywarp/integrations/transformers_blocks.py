@@ -1,0 +1,214 @@
+"""transformers' MoE blocks as one call: router, experts and shared expert."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from anywarp import _native
+from anywarp._moe import checked_moe
+from anywarp._torch import autocast_dtype, is_autocasting, is_compiling
+from anywarp.integrations.linears import Linear
+from anywarp.integrations.refusals import has_other_forward, why_not_tensors
+from anywarp.integrations.swapped import Swapped, swapped_class
+from anywarp.integrations.transformers_experts import (
+    REGISTRY_MODULE,
+    is_silu,
+    why_not_formula,
+    why_not_this_release,
+)
+
+CAPTURE_MODULE = "transformers.utils.output_capturing"
+LINEAR_CLASSES = (nn.Linear, swapped_class(Linear, nn.Linear))
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+TENSOR_NAMES = (
+    "the router's weight",
+    "experts.gate_up_proj",
+    "experts.down_proj",
+    *(f"shared_expert.{name}.weight" for name in PROJECTIONS),
+    "shared_expert_gate.weight",
+)
+
+
+class Family(NamedTuple):
+    prefix: str  # of its classes' names
+    block: str = "SparseMoeBlock"
+    router: str = "gate"
+    always_renormalizes: bool = False  # or else as the router's norm_topk_prob says
+    has_shared_expert: bool = False
+
+
+FAMILIES = {
+    f"transformers.models.{name}.modeling_{name}": family
+    for name, family in {
+        "qwen3_5_moe": Family("Qwen3_5Moe", always_renormalizes=True, has_shared_expert=True),
+        "qwen3_moe": Family("Qwen3Moe"),
+        "qwen2_moe": Family("Qwen2Moe", has_shared_expert=True),
+        "olmoe": Family("Olmoe"),
+        "mixtral": Family("Mixtral", always_renormalizes=True),
+        # A softmax of the k largest logits equals the k largest probabilities, renormalised.
+        "granitemoe": Family("GraniteMoe", "MoE", "router", always_renormalizes=True),
+    }.items()
+}
+
+
+def _why_not_skip(part: nn.Module | None, name: str, is_known: bool) -> str | None:
+    """The fused block calls none of its parts, so nothing may depend on their being called."""
+    if part is None or not is_known:
+        return f"{name} is a {type(part).__name__}, which anywarp does not know there"
+    if has_other_forward(part):
+        return f"{name} has an overridden forward, or offloaded weights"
+    if part._forward_pre_hooks:
+        return f"{name} has a hook"
+    for hook in part._forward_hooks.values():
+        # transformers' recorders stay for good once any output_ option was used.
+        if getattr(hook, "__module__", None) != CAPTURE_MODULE:
+            return f"{name} has a hook"
+    return None
+
+
+def _why_not_projection(part: nn.Module | None, name: str) -> str | None:
+    reason = _why_not_skip(part, name, type(part) in LINEAR_CLASSES)
+    if reason is None and part is not None and part._parameters.get("bias") is not None:
+        return f"{name} has a bias"
+    return reason
+
+
+def _why_not_shared_expert(block: Any, known: type) -> str | None:
+    shared = block._modules["shared_expert"]
+    if reason := _why_not_skip(shared, "shared_expert", type(shared) is known):
+        return reason
+    parts = shared._modules
+    activation = parts.get("act_fn")
+    return (
+        _why_not_skip(activation, "shared_expert.act_fn", is_silu(activation))
+        or _why_not_projection(parts["gate_proj"], "shared_expert.gate_proj")
+        or _why_not_projection(parts["up_proj"], "shared_expert.up_proj")
+        or _why_not_projection(parts["down_proj"], "shared_expert.down_proj")
+        or _why_not_projection(block._modules["shared_expert_gate"], "shared_expert_gate")
+    )
+
+
+def _why_not_parts(block: Any, source: str) -> str | None:
+    family, classes = FAMILIES[source], sys.modules[source]
+    router, experts = block._modules[family.router], block._modules["experts"]
+    known_router = getattr(classes, family.prefix + "TopKRouter")
+    known_experts = getattr(classes, family.prefix + "Experts")
+    reason = (
+        _why_not_skip(router, family.router, type(router) is known_router)
+        or _why_not_skip(experts, "experts", type(experts) is known_experts)
+        or why_not_formula(experts)
+        or _why_not_skip(experts._modules.get("act_fn"), "experts.act_fn", is_known=True)
+    )
+    if reason is None and family.has_shared_expert:
+        reason = _why_not_shared_expert(block, getattr(classes, family.prefix + "MLP"))
+    if reason is None and block.training and block.__dict__.get("jitter_noise", 0) > 0:
+        return "the block adds jitter in training mode"
+    return reason
+
+
+def _weights(block: Any, family: Family) -> list[Tensor]:
+    """In the order of TENSOR_NAMES."""
+    parts = block._modules
+    experts = parts["experts"]._parameters
+    weights = [
+        parts[family.router]._parameters.get("weight"),
+        experts.get("gate_up_proj"),
+        experts.get("down_proj"),
+    ]
+    if family.has_shared_expert:
+        shared = parts["shared_expert"]._modules
+        weights += [shared[name]._parameters.get("weight") for name in PROJECTIONS]
+        weights.append(parts["shared_expert_gate"]._parameters.get("weight"))
+    return weights
+
+
+def _why_not_weights(weights: list[Tensor]) -> str | None:
+    if reason := why_not_tensors(weights, TENSOR_NAMES):
+        return reason
+    known, held = weights[0].shape[0], weights[1].shape[0]
+    if known != held:
+        return f"the router knows {known} experts, but the block holds {held}"
+    return None
+
+
+def _why_not_call(x: Tensor, router: Tensor) -> str | None:
+    hooks = nn.modules.module
+    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+        return "a global hook watches every module"
+    if is_autocasting() and autocast_dtype(x) not in (None, router.dtype):
+        return "autocast asks for another type than the weights'"
+    return why_not_tensors((router, x), (TENSOR_NAMES[0], "the input"))
+
+
+def _records_router_logits() -> bool:
+    wanted = sys.modules[CAPTURE_MODULE]._active_collector.get()
+    return wanted is not None and "router_logits" in wanted
+
+
+def run_fused(
+    block: Any, x: Tensor, weights: list[Tensor], top_k: int, renormalize: bool
+) -> Tensor:
+    tensors: list[Any] = [*weights, *[None] * (len(TENSOR_NAMES) - len(weights)), None]  # no map
+    if not is_compiling():
+        # As in anywarp.MoE, weights count as constant while they stay as the last call saw them.
+        seen = block.__dict__.setdefault("_seen_weights", bytearray(8))
+        y = _native.moe(x, *tensors, top_k, renormalize, seen, False)
+        if y is not None:
+            return y
+    return checked_moe(x, tensors, top_k, renormalize)
+
+
+class Block(Swapped):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        source = self.original_class.__module__
+        family = FAMILIES[source]
+        reason = _why_not_parts(self, source)
+        if reason is None:
+            weights = _weights(self, family)
+            reason = _why_not_weights(weights) or _why_not_call(hidden_states, weights[0])
+        if reason is not None:
+            if not is_compiling():
+                message = f"anywarp leaves {type(self).__name__} to transformers for now: {reason}"
+                warnings.warn(message, stacklevel=1)
+            return super().forward(hidden_states)
+
+        router: Any = self._modules[family.router]
+        if router._forward_hooks and _records_router_logits():
+            router(hidden_states.reshape(-1, hidden_states.shape[-1]))
+        renormalize = family.always_renormalizes or bool(router.norm_topk_prob)
+        return run_fused(self, hidden_states, weights, router.top_k, renormalize)
+
+
+def _why_not_code(block: Any, source: str) -> str | None:
+    """Libraries that speed models up often replace `forward` on transformers' own classes."""
+    files = (sys.modules[source].__file__, sys.modules[REGISTRY_MODULE].__file__)
+    for part in block.modules():
+        kind = type(part)
+        code = getattr(kind.forward, "__code__", None)
+        if kind.__module__ == source and (code is None or code.co_filename not in files):
+            return f"{kind.__name__}.forward is overridden"
+    return "its forward is overridden" if has_other_forward(block) else None
+
+
+def replacement(module: nn.Module) -> type[Swapped] | str | None:
+    """Our class for the module, or the reason to leave it, or None if it is no MoE block."""
+    if "experts" not in module._modules:
+        return None
+    source, name = type(module).__module__, type(module).__name__
+    family = FAMILIES.get(source)
+    if family is None or name != family.prefix + family.block:
+        return (
+            f"anywarp does not know how {name} routes; "
+            'experts_implementation="anywarp" works with any router'
+        )
+    return (
+        why_not_this_release()
+        or _why_not_parts(module, source)
+        or _why_not_weights(_weights(module, family))
+        or _why_not_code(module, source)
+        or Block
+    )

@@ -1,0 +1,160 @@
+"""A block that anywarp cannot run exactly is left as it was, or refused, with the reason."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import anywarp
+from families import RAGGED, blocks_of, make_model, make_tokens
+from patched import make_prompt, model_and_reference
+
+
+def assert_left(module: nn.Module, reason: str, **options: bool) -> None:
+    before = type(module)
+    with pytest.warns(UserWarning, match=reason):
+        report = anywarp.patch(module, **options)
+    assert reason in report.left[""]
+    assert "" not in report.patched
+    assert type(module) is before
+
+
+def assert_experts_refuse(experts: Any, reason: str) -> None:
+    experts.config._experts_implementation = "anywarp"
+    x, ids = torch.ones(1, RAGGED.hidden), torch.zeros(1, 1, dtype=torch.int64)
+    with pytest.raises(NotImplementedError, match=reason):
+        experts(x, ids, torch.ones(1, 1))
+
+
+def change(block: nn.Module, path: str, value: Any) -> None:
+    parent, _, name = path.rpartition(".")
+    setattr(block.get_submodule(parent), name, value)
+
+
+def frozen(*shape: int, **options: Any) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(shape, **options), requires_grad=False)
+
+
+@pytest.fixture
+def block() -> Any:
+    return blocks_of(model_and_reference("qwen2_moe")[0])[0]
+
+
+DOWN = (RAGGED.experts, RAGGED.hidden, RAGGED.width)
+EXPERTS_FAULTS = {
+    "activation is GELU": ("act_fn", nn.GELU()),
+    "have biases": ("has_bias", True),
+    "have no gate": ("has_gate", False),
+    "are transposed": ("is_transposed", True),
+    "are interleaved": ("is_concatenated", False),
+    "such as a clamp": ("_apply_gate", lambda x: x.clamp(max=7)),
+    "is torch.float8_e4m3fn": ("down_proj", frozen(*DOWN, dtype=torch.float8_e4m3fn)),
+    "is torch.float64": ("down_proj", frozen(*DOWN, dtype=torch.float64)),
+    "is torch.bfloat16 on cpu, but": ("down_proj", frozen(*DOWN, dtype=torch.bfloat16)),
+    "on the meta device": ("down_proj", frozen(*DOWN, device="meta")),
+}
+BLOCK_FAULTS = {
+    "its forward is overridden": ("forward", lambda x: x),
+    "gate has an overridden forward": ("gate.forward", lambda x: x),
+    "gate is a Linear": ("gate", nn.Linear(RAGGED.hidden, RAGGED.experts)),
+    "experts is a ModuleList": ("experts", nn.ModuleList()),
+    "shared_expert is a Identity": ("shared_expert", nn.Identity()),
+    "shared_expert.act_fn is a ReLU": ("shared_expert.act_fn", nn.ReLU()),
+    "shared_expert.down_proj has a bias": ("shared_expert.down_proj.bias", frozen(RAGGED.hidden)),
+    "shared_expert_gate has a bias": ("shared_expert_gate.bias", frozen(1)),
+    "the router knows 22 experts": ("gate.weight", frozen(22, RAGGED.hidden)),
+}
+
+
+@pytest.mark.parametrize("reason", EXPERTS_FAULTS)
+def test_other_experts(block: Any, reason: str) -> None:
+    change(block.experts, *EXPERTS_FAULTS[reason])
+    assert_left(block, reason)
+    assert_experts_refuse(block.experts, reason)
+
+
+@pytest.mark.parametrize("reason", BLOCK_FAULTS)
+def test_other_blocks(block: Any, reason: str) -> None:
+    change(block, *BLOCK_FAULTS[reason])
+    assert_left(block, reason)
+
+
+def test_sharded_weights(block: Any, tmp_path: Path) -> None:
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        sharded = distribute_tensor(block.experts.down_proj.data, mesh, [Shard(0)])
+        block.experts.down_proj = nn.Parameter(sharded)
+        assert_left(block, "is a DTensor")
+        assert_experts_refuse(block.experts, "is a DTensor")
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_another_release(block: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("transformers.__version__", "5.170.0")
+    assert_left(block, "transformers is 5.170.0")
+    assert_experts_refuse(block.experts, "transformers is 5.170.0")
+
+
+@pytest.mark.parametrize("part", ["", "gate", "experts", "shared_expert"])
+def test_forward_replaced_on_the_class(
+    block: Any, monkeypatch: pytest.MonkeyPatch, part: str
+) -> None:
+    kind = type(block.get_submodule(part))
+    monkeypatch.setattr(kind, "forward", functools.wraps(kind.forward)(lambda *_: None))
+    assert_left(block, f"{kind.__name__}.forward is overridden")
+
+
+def test_subclass_of_a_known_block(block: Any) -> None:
+    block.__class__ = type(type(block).__name__, (type(block),), {})
+    assert_left(block, "does not know how")
+
+
+def test_jitter_in_training_mode() -> None:
+    model, _ = model_and_reference("mixtral", router_jitter_noise=0.1)
+    assert_left(blocks_of(model.train())[0], "jitter")
+
+
+@torch.no_grad()
+def test_grouped_sigmoid_router_is_left_and_its_experts_can_be_ours() -> None:
+    keys = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0}
+    model = make_model("glm4_moe", RAGGED, torch.float32, moe_intermediate_size=27, **keys)
+    block = blocks_of(model)[0]
+    assert_left(block, "does not know how Glm4MoeMoE routes")
+    x = make_tokens(block, 9)[None]
+    model.set_experts_implementation("eager")
+    expected = block(x)
+    model.set_experts_implementation("anywarp")
+    torch.testing.assert_close(block(x), expected)
+
+
+def test_gpt_oss_is_refused() -> None:
+    keys = {"num_local_experts": 4, "head_dim": 16}
+    model = make_model("gpt_oss", RAGGED, torch.float32, **keys)
+    assert_left(blocks_of(model)[0], "does not know how")
+    model.set_experts_implementation("anywarp")
+    with pytest.raises(NotImplementedError, match="GptOssExperts: the experts have biases"):
+        model(make_prompt())
+
+
+def test_other_linear_layers() -> None:
+    assert_left(nn.LazyLinear(3), "subclass of nn.Linear", linear=True)
+    assert_left(nn.Linear(3, 3).double(), "is torch.float64", linear=True)
+
+
+def test_nothing_to_patch() -> None:
+    with pytest.warns(UserWarning, match="Linear has no MoE block"):
+        assert anywarp.patch(nn.Linear(3, 3)) == anywarp.PatchReport([], {})
+    for function in (anywarp.patch, anywarp.unpatch):
+        with pytest.raises(
+            TypeError, match=r"model must be a torch\.nn\.Module, not MixtralConfig"
+        ):
+            function(transformers.MixtralConfig())
