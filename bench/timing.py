@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 import warnings
@@ -80,7 +81,30 @@ class Recording:
         return 1e3 * float(start.elapsed_time(stop)) / len(self._calls)
 
 
-def median_times(recordings: Sequence[Recording], replays: int) -> list[float]:
+class EagerCalls:
+    """A layer as a user calls it: no graph, so the slower of host and device sets the time."""
+
+    def __init__(self, layer: Layer, calls: Sequence[Call], seconds: float) -> None:
+        """Keeps as many calls as take about so many seconds. `y` is the output of the first."""
+        self._layer = layer
+        self._calls = calls[:1]
+        self.y = layer(*calls[0])
+        self._calls = calls[: math.ceil(1e6 * seconds / self.microseconds_a_call())]
+
+    def microseconds_a_call(self) -> float:
+        self._wait()
+        began = time.perf_counter()
+        for call in self._calls:
+            self._layer(*call)
+        self._wait()
+        return 1e6 * (time.perf_counter() - began) / len(self._calls)
+
+    def _wait(self) -> None:
+        if self.y.is_cuda:
+            torch.cuda.synchronize(self.y.device)
+
+
+def median_times(recordings: Sequence[Recording | EagerCalls], replays: int) -> list[float]:
     """The recordings take turns, since a card slows as it heats."""
     rounds = [[recording.microseconds_a_call() for recording in recordings] for _ in range(replays)]
     return [statistics.median(times) for times in zip(*rounds)]
