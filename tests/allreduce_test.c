@@ -105,6 +105,8 @@ static void an_empty_y_waits_for_nobody(void **state) {
     ASSERT_OK(rank_call_and_wait(&all.ranks[0]));
 }
 
+static int64_t usual_most_sums;
+
 static void set_most_sums(int64_t most) {
     for (int r = 0; r < all.count; r++) {
         all.ranks[r].communicator->most_sums = most;
@@ -114,7 +116,7 @@ static void set_most_sums(int64_t most) {
 static void all_ranks_cut_y_alike(void **state) {
     (void)state;
     static const int64_t limits[] = {20, 80, 400}; /* within a row, a matrix and the batch */
-    const int64_t usual = all.ranks[0].communicator->most_sums;
+    usual_most_sums = all.ranks[0].communicator->most_sums;
     layer_spec spec = plain;
     spec.batch = 3;
     spec.odd_y = true;
@@ -123,7 +125,12 @@ static void all_ranks_cut_y_alike(void **state) {
         set_most_sums(limits[i]);
         expect_right(&spec);
     }
-    set_most_sums(usual);
+}
+
+static int restore_most_sums(void **state) {
+    (void)state;
+    set_most_sums(usual_most_sums);
+    return 0;
 }
 
 static void a_y_above_128_mib_is_right(void **state) {
@@ -208,7 +215,7 @@ int main(void) {
         cmocka_unit_test(each_rank_may_have_its_own_strides),
         cmocka_unit_test(an_empty_shard_still_takes_part),
         cmocka_unit_test(an_empty_y_waits_for_nobody),
-        cmocka_unit_test(all_ranks_cut_y_alike),
+        cmocka_unit_test_teardown(all_ranks_cut_y_alike, restore_most_sums),
         cmocka_unit_test(a_y_above_128_mib_is_right),
         cmocka_unit_test(the_workspace_is_bounded),
         cmocka_unit_test(a_refused_rank_can_call_again_while_the_others_wait),

@@ -139,7 +139,7 @@ def test_a_shard_has_the_documented_parts() -> None:
         ({"w1": None}, TypeError, "w1 must be a tensor"),
         ({"w1": torch.ones(16, 24)}, ValueError, "w1 has shape"),
         ({"w2": torch.ones(4, 8, 24)}, ValueError, "w2 has shape"),
-        ({"shared_up_proj": None}, ValueError, "a shared expert needs all of"),
+        ({"shared_up_proj": None}, ValueError, "shared_up_proj is None"),
         ({"shared_down_proj": torch.ones(24, 9)}, ValueError, "shared_down_proj has shape"),
         ({"router": torch.ones(4, 24)}, TypeError, "router is no argument"),
     ],
