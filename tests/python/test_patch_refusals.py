@@ -53,6 +53,7 @@ EXPERTS_FAULTS = {
     "have no gate": ("has_gate", False),
     "are transposed": ("is_transposed", True),
     "are interleaved": ("is_concatenated", False),
+    "output is normalised": ("has_post_expert_norm", True),
     "such as a clamp": ("_apply_gate", lambda x: x.clamp(max=7)),
     "is torch.float8_e4m3fn": ("down_proj", frozen(*DOWN, dtype=torch.float8_e4m3fn)),
     "is torch.float64": ("down_proj", frozen(*DOWN, dtype=torch.float64)),

@@ -14,7 +14,7 @@ from anywarp.integrations.refusals import why_not_tensors
 
 REGISTRY_MODULE = "transformers.integrations.moe"
 # A later release may give its experts an option that we would silently ignore.
-TESTED_RELEASES = ("5.17",)
+TESTED_RELEASES = ("5.17", "5.25")
 
 
 def why_not_this_release() -> str | None:
@@ -43,6 +43,8 @@ def why_not_formula(experts: Any) -> str | None:
         return "the experts' weights are transposed"
     if not experts.is_concatenated:
         return "the experts' gate and up rows are interleaved"
+    if experts.__dict__.get("has_post_expert_norm"):
+        return "each expert's output is normalised"
     default_gate = sys.modules[REGISTRY_MODULE]._default_apply_gate
     if type(experts)._apply_gate is not default_gate or "_apply_gate" in experts.__dict__:
         return "the experts have a gate function of their own, such as a clamp"
