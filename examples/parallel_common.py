@@ -1,6 +1,8 @@
 """What the torchrun examples share."""
 
+import math
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,10 +23,10 @@ def join_ranks() -> torch.device:
 
 
 def random(*shape: int) -> Tensor:
-    return (torch.randn(shape) / shape[-1] ** 0.5).bfloat16()
+    return (torch.randn(shape) / math.sqrt(shape[-1])).bfloat16()
 
 
-def load_block() -> tuple[Tensor, dict[str, Tensor]]:
+def load_block() -> tuple[Tensor, dict[str, Any]]:
     """The router and the other weights, on the CPU. Like a checkpoint, alike on every rank."""
     torch.manual_seed(0)
     return random(EXPERTS, HIDDEN), {

@@ -1,5 +1,7 @@
 """Several GPUs, on torch.distributed: a linear layer split along K, and the shards of a block."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -59,8 +61,8 @@ def _all_reduce(sums: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
         # Older versions import the whole compiler with it, which takes seconds.
         from torch.distributed import _functional_collectives
 
-        members = dist.group.WORLD if group is None else group
-        total = _functional_collectives.all_reduce(sums.detach(), "sum", members)
+        members: Any = dist.group.WORLD if group is None else group
+        total: Tensor = _functional_collectives.all_reduce(sums.detach(), "sum", members)
         if sums.requires_grad:
             return torch.where(sums.new_ones((), dtype=torch.bool), total, sums)
         return total
@@ -154,7 +156,7 @@ def shard_tensor_parallel(
     *,
     multiple: int = _WIDTH_MULTIPLE,
     **shared: Tensor | None,
-) -> dict[str, Tensor]:
+) -> dict[str, Any]:
     """Gives this rank a part of every expert's width: its gate and up rows, and its down columns.
 
     The ranks' outputs add up to the whole block's. Every rank keeps the whole router.
@@ -190,7 +192,7 @@ def shard_expert_parallel(
     *,
     multiple: int = _WIDTH_MULTIPLE,
     **shared: Tensor | None,
-) -> dict[str, Tensor]:
+) -> dict[str, Any]:
     """Gives this rank a run of whole experts, and the expert_map that finds them.
 
     The arguments and the result are those of shard_tensor_parallel. world_size need not divide
