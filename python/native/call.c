@@ -26,8 +26,7 @@ static bool decline(const call *c) {
 
 static bool nothing_watches(void) {
     int64_t dual_level = 0;
-    return is_false(PyObject_CallNoArgs(torch.is_autocasting)) &&
-           is_false(PyObject_CallNoArgs(torch.count_dispatch_modes)) &&
+    return is_false(PyObject_CallNoArgs(torch.count_dispatch_modes)) &&
            is_false(PyObject_CallNoArgs(torch.is_tracing)) &&
            take_integer(PyObject_GetAttr(torch.forward_ad, names._current_level), &dual_level) &&
            dual_level < 0;
@@ -45,6 +44,19 @@ bool begin_call(call *c, PyObject *const *arguments, Py_ssize_t count, Py_ssize_
     }
     c->records_gradients = !is_false(PyObject_CallNoArgs(torch.is_grad_enabled));
     return !PyErr_Occurred() && nothing_watches();
+}
+
+bool autocast_spares(const call *c, const aw_tensor *bias) {
+    if (c->dispatched || is_false(PyObject_CallNoArgs(torch.is_autocasting))) {
+        return true;
+    }
+    PyObject *dtype = PyErr_Occurred()
+                          ? NULL
+                          : PyObject_CallFunctionObjArgs(torch.autocast_dtype, c->first, NULL);
+    const bool spares =
+        dtype == Py_None || (dtype_of(dtype) == c->first_dtype && (!bias || bias->dtype != AW_F32));
+    Py_XDECREF(dtype);
+    return spares;
 }
 
 static bool take_extent(PyObject *tuple, extent *sizes) {
@@ -107,6 +119,10 @@ static bool read_strided(call *c, PyObject *tensor, strided *t) {
         c->first_dtype = t->dtype;
         c->device = device;
     }
+    c->signature = mix(c->signature, t->dtype);
+    for (int d = 0; d < t->shape.rank; d++) {
+        c->signature = mix(c->signature, (uint64_t)t->shape.sizes[d]);
+    }
     return device == c->device;
 }
 
@@ -157,20 +173,13 @@ bool read_rows(call *c, PyObject *tensor, aw_tensor *view, extent *shape) {
     return fold(&t, 2, view);
 }
 
-static PyObject *tuple_of(const extent *shape) {
-    PyObject *tuple = PyTuple_New(shape->rank);
-    for (int d = 0; tuple && d < shape->rank; d++) {
-        PyObject *size = PyLong_FromLongLong(shape->sizes[d]);
-        if (!size || PyTuple_SetItem(tuple, d, size) < 0) {
-            Py_CLEAR(tuple);
-        }
-    }
-    return tuple;
-}
-
-static PyObject *new_empty_of_type(PyObject *like, PyObject *sizes, aw_dtype dtype) {
+static PyObject *new_empty_of_type(PyObject *like, PyObject *const *sizes, int rank,
+                                   aw_dtype dtype) {
     PyObject *method = PyObject_GetAttr(like, names.new_empty);
-    PyObject *arguments = method ? PyTuple_Pack(1, sizes) : NULL;
+    PyObject *arguments = method ? PyTuple_New(rank) : NULL;
+    for (int d = 0; arguments && d < rank; d++) {
+        PyTuple_SetItem(arguments, d, Py_NewRef(sizes[d]));
+    }
     PyObject *keywords = arguments ? Py_BuildValue("{OO}", names.dtype, torch_dtype(dtype)) : NULL;
     PyObject *tensor = keywords ? PyObject_Call(method, arguments, keywords) : NULL;
     Py_XDECREF(keywords);
@@ -179,16 +188,30 @@ static PyObject *new_empty_of_type(PyObject *like, PyObject *sizes, aw_dtype dty
     return tensor;
 }
 
+/* PyTorch parses separate sizes much sooner than a tuple of them. There is at least one. */
+static PyObject *new_empty(const call *c, const extent *shape, aw_dtype dtype) {
+    PyObject *s[MOST_DIMENSIONS] = {0};
+    int made = 0;
+    while (made < shape->rank && (s[made] = PyLong_FromLongLong(shape->sizes[made]))) {
+        made++;
+    }
+    PyObject *tensor = NULL;
+    if (made == shape->rank && dtype == c->first_dtype) {
+        _Static_assert(MOST_DIMENSIONS == 8, "the first NULL ends the arguments");
+        tensor = PyObject_CallMethodObjArgs(c->first, names.new_empty, s[0], s[1], s[2], s[3], s[4],
+                                            s[5], s[6], s[7], NULL);
+    } else if (made == shape->rank) {
+        tensor = new_empty_of_type(c->first, s, made, dtype);
+    }
+    for (int d = 0; d < made; d++) {
+        Py_DECREF(s[d]);
+    }
+    return tensor;
+}
+
 /* From PyTorch's allocator, which reuses memory only for later work on the current stream. */
 static PyObject *allocate(const call *c, const extent *shape, aw_dtype dtype, void **data) {
-    PyObject *sizes = tuple_of(shape);
-    if (!sizes) {
-        return NULL;
-    }
-    PyObject *tensor = dtype == c->first_dtype
-                           ? PyObject_CallMethodObjArgs(c->first, names.new_empty, sizes, NULL)
-                           : new_empty_of_type(c->first, sizes, dtype);
-    Py_DECREF(sizes);
+    PyObject *tensor = new_empty(c, shape, dtype);
     /* Inside a transform of torch.func, even a new tensor may have no memory of its own. */
     if (tensor && !take_address(call_method(tensor, names.data_ptr), data)) {
         Py_CLEAR(tensor);
@@ -255,11 +278,11 @@ static bool check(const call *c, aw_status status) {
     return status == AW_OK;
 }
 
-static bool run_in(const call *c, aw_context *context, const operation *op, const void *desc) {
-    int64_t bytes = 0;
+/* False if PyTorch failed. Otherwise `status` is the library's. */
+static bool launch(const call *c, aw_context *context, const operation *op, const void *desc,
+                   int64_t bytes, aw_status *status) {
     aw_stream stream = NULL;
-    if (!read_stream(c, &stream) ||
-        (op->workspace_size && !check(c, op->workspace_size(context, desc, &bytes)))) {
+    if (!read_stream(c, &stream)) {
         return false;
     }
     PyObject *workspace = NULL;
@@ -274,9 +297,36 @@ static bool run_in(const call *c, aw_context *context, const operation *op, cons
     }
     /* A launch too can wait, when the GPU's queue is full. */
     PyThreadState *thread = PyEval_SaveThread();
-    const aw_status status = op->run(context, desc, memory, bytes, stream);
+    *status = op->run(context, desc, memory, bytes, stream);
     PyEval_RestoreThread(thread);
     Py_XDECREF(workspace);
+    return true;
+}
+
+/* Asking for the workspace's size costs as much as planning the call, so the size that a call of
+ * the same shapes needed is tried first. The library refuses too little before it writes anything.
+ * The GIL guards the table. */
+static bool run_in(const call *c, aw_context *context, const operation *op, const void *desc) {
+    static struct hint {
+        uint64_t signature;
+        int64_t bytes;
+    } hints[256];
+    const uint64_t signature = mix(mix(c->signature, (uintptr_t)op), (uintptr_t)context);
+    struct hint *hint = &hints[signature >> 56];
+    aw_status status = AW_INVALID_ARGUMENT;
+    if (hint->signature == signature && !launch(c, context, op, desc, hint->bytes, &status)) {
+        return false;
+    }
+    if (status == AW_INVALID_ARGUMENT) {
+        int64_t bytes = 0;
+        if (op->workspace_size && !check(c, op->workspace_size(context, desc, &bytes))) {
+            return false;
+        }
+        *hint = (struct hint){signature, bytes};
+        if (!launch(c, context, op, desc, bytes, &status)) {
+            return false;
+        }
+    }
     return check(c, status);
 }
 

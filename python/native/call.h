@@ -24,6 +24,7 @@ typedef struct call {
     PyObject *first; /* the first tensor read, whose device all share */
     aw_dtype first_dtype;
     int64_t device;
+    uint64_t signature; /* a digest of the tensors' types and shapes */
     PyObject *results[2];
     int result_count;
     PyObject *overwritten; /* the caller's own output */
@@ -34,6 +35,10 @@ typedef struct operation {
     aw_status (*run)(aw_context *context, const void *desc, void *workspace, int64_t bytes,
                      aw_stream stream);
 } operation;
+
+static inline uint64_t mix(uint64_t digest, uint64_t value) {
+    return (digest + value + 1) * 0x9e3779b97f4a7c15U;
+}
 
 /* The last of the `expected` arguments says whether the call is dispatched. */
 bool begin_call(call *c, PyObject *const *arguments, Py_ssize_t count, Py_ssize_t expected);
@@ -46,6 +51,9 @@ bool read_weight(call *c, PyObject *weight, aw_tensor *view);
 
 /* Reads [..., K] as [M, K], and gives its own shape too. */
 bool read_rows(call *c, PyObject *tensor, aw_tensor *view, extent *shape);
+
+/* Whether autocast would cast neither the first tensor nor the bias, which may be NULL. */
+bool autocast_spares(const call *c, const aw_tensor *bias);
 
 /* Adds a result of this shape: `given`, or a new tensor if that is None. Its view has `rank`
  * dimensions, of which the first stands for all the leading ones. */

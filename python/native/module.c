@@ -60,7 +60,8 @@ static bool linear(call *c, PyObject *const *given) {
     extent shape;
     if (!(read_rows(c, given[0], &desc.x, &shape) && read_weight(c, given[1], &desc.weight) &&
           desc.weight.rank == 2 && desc.weight.shape[1] == desc.x.shape[1] &&
-          read_tensor(c, given[2], &desc.bias) && read_activation(given[4], &desc.activation))) {
+          read_tensor(c, given[2], &desc.bias) && read_activation(given[4], &desc.activation) &&
+          autocast_spares(c, &desc.bias))) {
         return false;
     }
     shape.sizes[shape.rank - 1] = desc.weight.shape[0];
@@ -89,7 +90,7 @@ static bool matmul(call *c, PyObject *const *given) {
     if (!(read_tensor(c, given[0], x) && read_weight(c, given[1], w) && x->rank >= 2 &&
           w->rank >= 2 && read_flag(given[3], &transpose_a) && read_flag(given[4], &transpose_b) &&
           read_scale(given[5], &alpha) && read_scale(given[6], &beta) &&
-          (beta == 0 || given[2] != Py_None))) {
+          (beta == 0 || given[2] != Py_None) && autocast_spares(c, NULL))) {
         return false;
     }
     if (transpose_a) {
@@ -112,7 +113,8 @@ static bool matmul(call *c, PyObject *const *given) {
 static bool grouped(call *c, PyObject *const *given) {
     aw_grouped_desc desc = AW_INIT(aw_grouped_desc);
     if (!(read_tensor(c, given[0], &desc.x) && read_weight(c, given[1], &desc.weight) &&
-          read_tensor(c, given[2], &desc.offsets) && desc.x.rank == 2 && desc.weight.rank == 3)) {
+          read_tensor(c, given[2], &desc.offsets) && desc.x.rank == 2 && desc.weight.rank == 3 &&
+          autocast_spares(c, NULL))) {
         return false;
     }
     const extent shape = {2, {desc.x.shape[0], desc.weight.shape[1]}};
@@ -159,8 +161,7 @@ static bool add_to_digest(PyObject *weight, const aw_tensor *view, uint64_t *dig
     if (weight != Py_None && is_false(call_method(weight, names.is_inference))) {
         take_integer(PyObject_GetAttr(weight, names._version), &version);
     }
-    const uint64_t odd = 0x9e3779b97f4a7c15U;
-    *digest = ((*digest + (uintptr_t)view->data) * odd + (uint64_t)version) * odd;
+    *digest = mix(mix(*digest, (uintptr_t)view->data), (uint64_t)version);
     return !PyErr_Occurred();
 }
 

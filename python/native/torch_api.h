@@ -18,6 +18,7 @@
     X(is_grad_enabled)                                                                             \
     X(is_inference_mode_enabled)                                                                   \
     X(is_autocasting)                                                                              \
+    X(autocast_dtype)                                                                              \
     X(is_tracing)                                                                                  \
     X(count_dispatch_modes)                                                                        \
     X(current_stream)                                                                              \

@@ -165,6 +165,10 @@ def test_autocast(torch_device: torch.device) -> None:
         block(x),
     ]
     torch.testing.assert_close(cast, plain, rtol=0, atol=0)
+    with torch.autocast(torch_device.type, torch.bfloat16):
+        for y in anywarp.linear(wide, weight), anywarp.linear(x.half(), weight.half()):
+            assert y.dtype == torch.bfloat16
+        assert torch.equal(anywarp.linear(x, w1[0], bias * 1.001), plain[0])
     assert torch.equal(kept, anywarp.linear(wide, weight))
 
 
@@ -209,6 +213,14 @@ def test_unusual_but_valid_operands(torch_device: torch.device) -> None:
         (values.flatten().unfold(0, 6, 1), values),
     ]:
         assert torch.equal(anywarp.linear(x, weight), F.linear(x, weight))
+
+
+def test_equal_shapes_may_need_a_larger_workspace(torch_device: torch.device) -> None:
+    x, w1, w2, *_ = experts_call(300, 0, torch_device)
+    for top_k in 1, 16:
+        y = anywarp.MoE(w1[0, :16], w1, w2, top_k)(x)
+        routes = anywarp.route(anywarp.linear(x.float(), w1[0, :16].float()), top_k)
+        assert_near(y, experts(x, w1, w2, *routes))
 
 
 def test_a_broadcast_weight_is_not_copied() -> None:
