@@ -7,7 +7,13 @@ endif()
 execute_process(COMMAND "${Python_EXECUTABLE}" -c
                         "import sys, sysconfig\nif sys.version_info >= (3, 10): print(sysconfig.get_path('include'))"
                 OUTPUT_VARIABLE python_headers OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-if(NOT EXISTS "${python_headers}/Python.h")
+set(limited_api Py_LIMITED_API=0x030A0000)
+if(EXISTS "${python_headers}/Python.h") # a compiler with its own sysroot may still not take it
+    include(CheckIncludeFile)
+    check_include_file(${python_headers}/Python.h HAVE_PYTHON_H -D${limited_api})
+endif()
+if(NOT HAVE_PYTHON_H OR NOT EXISTS "${python_headers}/Python.h")
+    unset(HAVE_PYTHON_H CACHE) # so that one installed later is found
     set(need "the headers of Python 3.10 or later (python3-dev, or python3-devel)")
     if(SKBUILD)
         message(FATAL_ERROR "anywarp: the Python package needs ${need}")
@@ -17,10 +23,11 @@ if(NOT EXISTS "${python_headers}/Python.h")
 endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/anywarp)
+file(MAKE_DIRECTORY ${package})
 file(GLOB extension_sources CONFIGURE_DEPENDS python/native/*.c)
 add_library(anywarp_extension MODULE ${extension_sources})
 target_include_directories(anywarp_extension SYSTEM PRIVATE ${python_headers})
-target_compile_definitions(anywarp_extension PRIVATE Py_LIMITED_API=0x030A0000)
+target_compile_definitions(anywarp_extension PRIVATE ${limited_api})
 target_link_libraries(anywarp_extension PRIVATE anywarp_shared Threads::Threads)
 set_target_properties(anywarp_extension PROPERTIES
                       PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so C_VISIBILITY_PRESET hidden
@@ -36,7 +43,6 @@ add_custom_command(OUTPUT ${package_library}
 add_custom_target(anywarp_python ALL DEPENDS ${package_library})
 add_dependencies(anywarp_python anywarp_extension)
 if(corex_launcher) # the library looks for it in its own folder
-    file(MAKE_DIRECTORY ${package})
     file(CREATE_LINK ${corex_launcher} ${package}/libanywarp_corex.so SYMBOLIC)
 endif()
 if(ANYWARP_CLI)

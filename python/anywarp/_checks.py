@@ -18,9 +18,11 @@ def _check_memory(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} is a {kind} tensor, but must be a dense one")
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA device")
-    if is_fake(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        if is_fake(tensor):
+            return
         raise TypeError(f"{name} is a {type(tensor).__name__}, which has no memory of its own")
     if tensor.numel() > 0 and not is_tracing():
         last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))

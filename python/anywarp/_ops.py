@@ -11,33 +11,10 @@ import torch
 from torch import Tensor
 
 from anywarp import _native
+from anywarp._gradients import InferenceOnly, refuse_gradient
 from anywarp._torch import forward_ad
 
 _library = torch.library.Library("anywarp", "FRAGMENT")
-_INFERENCE_ONLY = (
-    "anywarp is for inference only, and computes no gradients: detach its results, or train with "
-    "PyTorch's own layers"
-)
-
-
-class _InferenceOnly(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, operator: Any, *arguments: Any) -> Any:
-        ctx.forms = [(a.shape, a.dtype) if isinstance(a, Tensor) else None for a in arguments]
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        # torch.compile traces this before the forward pass runs, so an operator does the raising.
-        return None, *(
-            torch.ops.anywarp.no_gradient(gradients[0], *form) if needed else None
-            for form, needed in zip(ctx.forms, ctx.needs_input_grad[1:])
-        )
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise RuntimeError(_INFERENCE_ONLY)
 
 
 def _aligned(argument: Any) -> Any:
@@ -56,7 +33,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
     def with_autograd(*arguments: Any) -> Any:
         tracked = any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
         if (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
-            return _InferenceOnly.apply(operator, *arguments)
+            return InferenceOnly.apply(operator, *arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
 
@@ -70,10 +47,6 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
         "Autograd": with_autograd,
     }.items():
         _library.impl(name, kernel, key)
-
-
-def _refuse_gradient(*_: object) -> Tensor:
-    raise RuntimeError(_INFERENCE_ONLY)
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -129,7 +102,7 @@ def _fake_like(x: Tensor, *_: object) -> Tensor:
 
 define(
     "no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
-    _refuse_gradient,
+    refuse_gradient,
     lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
 )
 define(

@@ -4,6 +4,9 @@ from collections.abc import Callable
 
 import torch
 
+from anywarp import _gradients
+
+call_under_node = _gradients.call_under_node
 Tensor = torch.Tensor
 Parameter = torch.nn.Parameter
 # In the order of aw_dtype.

@@ -71,11 +71,15 @@ static bool take_extent(PyObject *tuple, extent *sizes) {
     return read;
 }
 
-static bool is_plain(const call *c, PyObject *tensor) {
+static bool is_plain(call *c, PyObject *tensor) {
     const PyObject *type = (PyObject *)Py_TYPE(tensor);
-    return (type == torch.Tensor || type == torch.Parameter) &&
-           is_false(call_method(tensor, names.is_neg)) &&
-           (!c->records_gradients || is_false(PyObject_GetAttr(tensor, names.requires_grad)));
+    if ((type != torch.Tensor && type != torch.Parameter) ||
+        !is_false(call_method(tensor, names.is_neg))) {
+        return false;
+    }
+    c->needs_node =
+        c->records_gradients && !is_false(PyObject_GetAttr(tensor, names.requires_grad));
+    return !c->needs_node;
 }
 
 static bool read_device(PyObject *tensor, int64_t *device) {
@@ -176,10 +180,7 @@ bool read_rows(call *c, PyObject *tensor, aw_tensor *view, extent *shape) {
 static PyObject *new_empty_of_type(PyObject *like, PyObject *const *sizes, int rank,
                                    aw_dtype dtype) {
     PyObject *method = PyObject_GetAttr(like, names.new_empty);
-    PyObject *arguments = method ? PyTuple_New(rank) : NULL;
-    for (int d = 0; arguments && d < rank; d++) {
-        PyTuple_SetItem(arguments, d, Py_NewRef(sizes[d]));
-    }
+    PyObject *arguments = method ? tuple_of(sizes, rank) : NULL;
     PyObject *keywords = arguments ? Py_BuildValue("{OO}", names.dtype, torch_dtype(dtype)) : NULL;
     PyObject *tensor = keywords ? PyObject_Call(method, arguments, keywords) : NULL;
     Py_XDECREF(keywords);

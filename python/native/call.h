@@ -21,6 +21,7 @@ typedef struct extent {
 typedef struct call {
     bool dispatched;
     bool records_gradients;
+    bool needs_node; /* declined for a tensor that requires a gradient */
     PyObject *first; /* the first tensor read, whose device all share */
     aw_dtype first_dtype;
     int64_t device;

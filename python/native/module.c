@@ -196,19 +196,39 @@ static bool moe(call *c, PyObject *const *given) {
     return ran;
 }
 
-/* Each with its count of arguments. */
-#define FUNCTIONS(X) X(linear, 6) X(matmul, 8) X(grouped, 4) X(route, 4) X(experts, 9) X(moe, 13)
+/* A model run without torch.no_grad() is common, and the dispatcher is slow. */
+static PyObject *call_under_node(PyObject *module, const char *name, PyObject *const *given,
+                                 Py_ssize_t count) {
+    PyObject *function = PyObject_GetAttrString(module, name);
+    PyObject *arguments = function ? tuple_of(given, count) : NULL;
+    PyObject *result =
+        arguments ? PyObject_CallFunctionObjArgs(torch.call_under_node, function, arguments, NULL)
+                  : NULL;
+    Py_XDECREF(arguments);
+    Py_XDECREF(function);
+    return result;
+}
 
-#define DEFINE(name, expected)                                                                     \
+/* Each with its count of arguments, and the caller's output among them. */
+#define FUNCTIONS(X)                                                                               \
+    X(linear, 6, given[3])                                                                         \
+    X(matmul, 8, given[2]) X(grouped, 4, NULL) X(route, 4, NULL) X(experts, 9, given[7])           \
+        X(moe, 13, NULL)
+
+static bool is_absent(const PyObject *output) { return !output || output == Py_None; }
+
+#define DEFINE(name, expected, output)                                                             \
     static PyObject *call_##name(PyObject *module, PyObject *const *given, Py_ssize_t count) {     \
-        (void)module;                                                                              \
         call c;                                                                                    \
         const bool succeeded = begin_call(&c, given, count, expected) && name(&c, given);          \
-        return end_call(&c, succeeded);                                                            \
+        return c.needs_node && !PyErr_Occurred() && is_absent(output)                              \
+                   ? call_under_node(module, #name, given, count)                                  \
+                   : end_call(&c, succeeded);                                                      \
     }
 FUNCTIONS(DEFINE)
 
-#define LIST(name, expected) {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL},
+#define LIST(name, expected, output)                                                               \
+    {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL},
 static PyMethodDef functions[] = {FUNCTIONS(LIST){0}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "anywarp._native", .m_size = -1,

@@ -31,6 +31,14 @@ aw_dtype dtype_of(const PyObject *dtype) {
     return AW_DTYPE_NONE;
 }
 
+PyObject *tuple_of(PyObject *const *items, Py_ssize_t count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (Py_ssize_t i = 0; tuple && i < count; i++) {
+        PyTuple_SetItem(tuple, i, Py_NewRef(items[i]));
+    }
+    return tuple;
+}
+
 bool take_integer(PyObject *result, int64_t *value) {
     if (!result) {
         return false;

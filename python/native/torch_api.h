@@ -13,6 +13,7 @@
 #define TORCH_OBJECTS(X)                                                                           \
     X(Tensor)                                                                                      \
     X(Parameter)                                                                                   \
+    X(call_under_node)                                                                             \
     X(dtypes)                                                                                      \
     X(forward_ad)                                                                                  \
     X(is_grad_enabled)                                                                             \
@@ -64,6 +65,8 @@ aw_dtype dtype_of(const PyObject *dtype);
 static inline PyObject *call_method(PyObject *object, PyObject *name) {
     return PyObject_CallMethodObjArgs(object, name, NULL);
 }
+
+PyObject *tuple_of(PyObject *const *items, Py_ssize_t count);
 
 /* These consume the result of a call, and give false if that failed. */
 bool take_integer(PyObject *result, int64_t *value);

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -83,6 +84,16 @@ def test_a_backward_pass_is_refused(torch_device: torch.device, name: str) -> No
         y.sum().backward()
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="inference only"):
         operation(forward_ad.make_dual(x, x.clone()))
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_calls_keep_no_reference(name: str) -> None:
+    operation, x = operations(torch.device("cpu"))[name], tokens(torch.device("cpu"))
+    for given in x, x.clone().requires_grad_(), torch._neg_view(x):
+        operation(given)
+        count = sys.getrefcount(given)
+        result = weakref.ref(operation(given))
+        assert (result(), sys.getrefcount(given)) == (None, count)
 
 
 def test_a_trained_weight_is_refused_too(torch_device: torch.device) -> None:

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 # PyTorch and the build's tools come from this environment, and the checkout's package must not.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 PIP_OPTIONS = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
-QUICK_BUILD = "-DANYWARP_GPU=OFF -DCMAKE_C_FLAGS_RELEASE=-O1"
+QUICK_BUILD = "-DANYWARP_GPU=OFF -DCMAKE_C_FLAGS_RELEASE=-O0"
 
 
 def run(*command: object, cwd: Path, **variables: str) -> subprocess.CompletedProcess[str]:
