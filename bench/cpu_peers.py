@@ -58,7 +58,7 @@ def beside_ggml(options: argparse.Namespace) -> None:
         if ggml is None:
             ggml = Ggml(options.ggml, calls[0][1], calls[0][2], options.threads)
             print("ggml has", ", ".join(ggml.instruction_sets()))
-        ours = [partial(anywarp.fused_experts, *call) for call in calls]
+        ours = [partial(anywarp.fused_experts, x, w1, w2, p, ids) for x, w1, w2, p, ids in calls]
         graphs = [ggml.prepare(x, ids) for x, *_, ids in calls]
         times = median_milliseconds([ours, [graph.run for graph in graphs]], options.rounds)
         weights = calls[-1][3].unsqueeze(2)

@@ -40,4 +40,4 @@ def call_under_node(function: Callable[..., Any], arguments: tuple[Any, ...]) ->
     """Offers a call to the extension again, where no gradient is recorded. None declines it."""
     if torch._C._are_functorch_transforms_active():
         return None
-    return InferenceOnly.apply(function, *arguments)
+    return InferenceOnly.apply(function, *arguments)  # type: ignore[no-untyped-call]
