@@ -38,6 +38,7 @@ if(ANYWARP_WERROR)
     add_compile_options(-Werror)
 endif()
 if(ANYWARP_SANITIZE)
+    add_compile_definitions(AW_SANITIZED)
     add_compile_options(-fsanitize=${ANYWARP_SANITIZE} -fno-sanitize-recover=all
                         -fno-omit-frame-pointer -g)
     add_link_options(-fsanitize=${ANYWARP_SANITIZE})

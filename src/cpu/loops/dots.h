@@ -72,6 +72,14 @@ INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, in
         from[f] = job->weights.data +
                   aw_min(first + f * job->run_features, job->features - 1) * job->weights.row_bytes;
     }
+    /* Gathered first, since a call would push the sums out of their registers. */
+    vector last[LINE_BYTES / LANES / 2][RUNS];
+    for (int64_t step = 0, at = bytes / LINE_BYTES * LINE_BYTES; at < bytes;
+         step++, at += vector_bytes(dtype)) {
+        for (int f = 0; f < features; f++) {
+            last[step][f] = gather_words(dtype, from[f] + at, element, (bytes - at) / element);
+        }
+    }
     vector sums[DOT_ROWS * 4] = {{0}};
     vector weights[RUNS];
     const float *inputs = job->inputs;
@@ -87,22 +95,24 @@ INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, in
             inputs += LANES;
         }
     }
-    for (; at < bytes; at += vector_bytes(dtype), inputs += LANES) {
-        vector last[RUNS];
-        for (int f = 0; f < features; f++) {
-            last[f] = gather_words(dtype, from[f] + at, element, (bytes - at) / element);
-        }
-        add_dots(rows, sums, last, inputs);
+    for (int64_t step = 0; at + step * vector_bytes(dtype) < bytes; step++) {
+        add_dots(rows, sums, last[step], inputs + step * LANES);
     }
     end_dots(rows, sums, job->sums + first, job->run_features);
 }
 
+INSTANCE void multiply_dot_tiles(aw_dtype dtype, int rows, const dot_job *job) {
+    for (int64_t step = job->first_step; step < job->end_step; step++) {
+        for (int64_t run = 0; run < RUNS; run += dot_features(rows)) {
+            multiply_dot_tile(dtype, rows, job, run * job->run_features + step);
+        }
+    }
+}
+
 INSTANCE void multiply_dot_rows(aw_dtype dtype, int rows, const dot_job *job) {
     UNROLLED for (int count = 1; count <= DOT_ROWS; count++) {
-        for (int64_t step = job->first_step; rows == count && step < job->end_step; step++) {
-            for (int64_t run = 0; run < RUNS; run += dot_features(count)) {
-                multiply_dot_tile(dtype, count, job, run * job->run_features + step);
-            }
+        if (rows == count) {
+            multiply_dot_tiles(dtype, count, job);
         }
     }
 }

@@ -5,9 +5,19 @@
 #include "base/elements.h"
 #include "cpu/loops/loops.h"
 
-/* A loop keeps its sums in registers only if its sizes are constants and it is laid out flat. */
+/* A loop keeps its sums in registers only if its sizes are constants and it is laid out flat. Under
+ * a sanitizer that would take minutes to compile. */
+#ifdef AW_SANITIZED
+#define INSTANCE static inline
+#define UNROLLED
+#else
 #define INSTANCE static inline __attribute__((always_inline))
+#ifdef __clang__ /* which would unroll 32 times before it knew the count */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
+#endif
 
 #ifdef GENERAL_LOOPS
 enum { WORD_TERMS = 2 };
@@ -50,11 +60,13 @@ INSTANCE vector load_words(aw_dtype dtype, const char *from) {
 }
 
 /* Up to a vector's terms, `step` bytes apart, and then zeros. */
-INSTANCE vector gather_words(aw_dtype dtype, const char *from, int64_t step, int64_t terms) {
+static __attribute__((noinline)) vector gather_words(aw_dtype dtype, const char *from, int64_t step,
+                                                     int64_t terms) {
     const int64_t element = aw_dtype_bytes(dtype);
     char dense[sizeof(vector)] = {0};
     for (int64_t i = 0; i < aw_min(terms, VECTOR_TERMS); i++) {
-        memcpy(dense + i * element, from + i * step, (size_t)element);
+        element == 2 ? memcpy(dense + 2 * i, from + i * step, 2)
+                     : memcpy(dense + 4 * i, from + i * step, 4);
     }
     return load_words(dtype, dense);
 }
