@@ -56,7 +56,8 @@ INSTANCE void end_dots(int rows, const vector *sums, float *to, int64_t feature_
     const int features = dot_features(rows);
     UNROLLED for (int first = 0; first < rows * features; first += 4) {
         const quad four = sum_four(sums + first);
-        UNROLLED for (int64_t i = first; i < first + 4 && i / features < rows; i++) {
+        const int64_t end = aw_min(first + 4, (int64_t)rows * features);
+        UNROLLED for (int64_t i = first; i < end; i++) {
             to[i / features * AW_SUMS_STRIDE + i % features * feature_step] += four[i - first];
         }
     }
