@@ -2,6 +2,7 @@
 #include "base/elements.h"
 #include "base/status.h"
 #include "child.h"
+#include "devices.h"
 #include "gpu/device.h"
 #include "library_file.h"
 #include "sections.h"
@@ -19,6 +20,10 @@ static aw_status open_card(int index) {
     AW_TRY(aw_driver_check(driver, driver->retain_primary(&gpu.context, gpu.device),
                            "open a context on GPU %d", index));
     AW_TRY(aw_gpu_enter(&gpu, &switched));
+    /* CoreX's libraries launch through a runtime that may stay on the first card by itself. */
+    if (gpu.facts.corex && index != 0) {
+        AW_TRY(set_runtime_device(index));
+    }
     return aw_driver_check(driver, driver->create_stream(&stream, 0), "create a stream");
 }
 

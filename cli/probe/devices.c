@@ -2,6 +2,7 @@
 
 #include "message.h"
 
+#include "base/status.h"
 #include "gpu/driver.h"
 #include "gpu/library.h"
 
@@ -93,14 +94,29 @@ static int ask_runtime(int *version, const void *functions) {
     return ((const runtime *)functions)->version(version);
 }
 
+static const char *const runtime_names[] = {"libcudart.so",      "libcudart.so.13",
+                                            "libcudart.so.12",   "libcudart.so.11.0",
+                                            "libcudart.so.10.2", NULL};
+
+aw_status set_runtime_device(int index) {
+    static const aw_symbol symbols[] = {{"cudaSetDevice", 0, true}, {0}};
+    void *library = NULL;
+    int (*set_device)(int) = NULL;
+    AW_TRY(aw_library_open_of_sdk("CUDA runtime", runtime_names, &library));
+    if (aw_library_bind(library, symbols, (void *)&set_device)) {
+        return AW_FAIL(AW_NO_DEVICE, "libcudart lacks %s", symbols[0].name);
+    }
+    const int error = set_device(index);
+    return error ? AW_FAIL(AW_DEVICE_ERROR, "cudaSetDevice(%d) failed with error %d", index, error)
+                 : AW_OK;
+}
+
 void report_runtime(const probe_options *options, const probe_step *step) {
-    static const char *const names[] = {"libcudart.so",      "libcudart.so.13",   "libcudart.so.12",
-                                        "libcudart.so.11.0", "libcudart.so.10.2", NULL};
     static const aw_symbol symbols[] = {{"cudaRuntimeGetVersion", 0, true}, {0}};
     void *library = NULL;
     runtime functions;
-    if (aw_library_open_of_sdk("CUDA runtime", names, &library) != AW_OK) {
-        const answer which = answer_for_unloaded(options->sdk, names);
+    if (aw_library_open_of_sdk("CUDA runtime", runtime_names, &library) != AW_OK) {
+        const answer which = answer_for_unloaded(options->sdk, runtime_names);
         report_finding(
             step->id, which, json_pack("{so}", "search", json_text(aw_last_error())), "%s",
             which == ANSWER_FAILED ? aw_last_error()

@@ -4,8 +4,13 @@
 
 #include "sections.h"
 
+#include "anywarp.h"
+
 /* 0 without a working driver. */
 int count_gpus(void);
+
+/* Puts this thread on that GPU in the SDK's libcudart. */
+aw_status set_runtime_device(int index);
 
 void report_driver(const probe_options *options, const probe_step *step);
 void report_runtime(const probe_options *options, const probe_step *step);

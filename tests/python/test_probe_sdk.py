@@ -108,6 +108,16 @@ def test_the_simulated_bi_v100() -> None:
 
 
 @needs_sim
+def test_the_calls_run_on_the_card_that_was_asked_for(card_sdk: Path) -> None:
+    cards = {"ANYWARP_SIM_LANES": "64", "ANYWARP_SIM_DEVICES": "2"}
+    found = probe(SIM, "--device", "gpu:1", **cards)
+    without_runtime = probe(card_sdk, "--device", "gpu:1", **cards)
+    for call in CALLS:
+        expect(found[call], "ok", "is right")
+        expect(without_runtime[call], "not tried", "CUDA runtime")
+
+
+@needs_sim
 def test_an_nvidia_card_gets_its_own_cublas_and_the_current_form() -> None:
     found = probe(SIM, ANYWARP_SIM_LANES="32")
     expect(found["library.cublas"], "ok", "libcublas.so.12")
