@@ -342,6 +342,10 @@ static void each_call_adds_to_the_last_ones_output(subject *row) {
 static void two_streams_run_beside_a_long_kernel(subject *row) {
     aw_context *context = row->device->context;
     const int processors = row->device->facts->processors;
+    if (subject_is_on_gpu(row) && !may_be_held(row)) {
+        print_message("skipped the long kernel, since none may spin on this card\n");
+        row->cases.skipped++;
+    }
     for (int i = 0; subject_is_on_gpu(row) && i < 3; i++) {
         const test_case specs[] = {busy_case(row, i == 1 ? 600 : 1), busy_case(row, i ? 600 : 4)};
         chain calls;
