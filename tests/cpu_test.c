@@ -8,6 +8,7 @@
 #include "cpu/sets.h"
 #include "tolerance.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
@@ -264,6 +265,35 @@ static void idle_threads_sleep(void **state) {
     aw_context_destroy(context);
 }
 
+static size_t allocated_bytes(void) {
+#if __GLIBC_PREREQ(2, 33)
+    const struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+#else
+    return 0;
+#endif
+}
+
+static void the_first_call_allocates_nothing(void **state) {
+    (void)state;
+    const size_t at_first = allocated_bytes();
+    aw_context *context = open_cpu(1);
+    const size_t before = allocated_bytes();
+    float factor = 3;
+    float product = 0;
+    aw_linear_desc desc = AW_INIT(aw_linear_desc);
+    desc.x = desc.weight = aw_matrix(&factor, sizeof factor, AW_F32, 1, 1);
+    desc.y = aw_matrix(&product, sizeof product, AW_F32, 1, 1);
+    ASSERT_OK(aw_linear(context, &desc, NULL, 0, NULL));
+    const size_t after = allocated_bytes();
+    aw_context_destroy(context);
+    if (after == at_first) { /* an old C library or a sanitizer, which keeps no such count */
+        skip();
+    }
+    assert_true(product == 9);
+    assert_int_equal(after, before);
+}
+
 #define WITH_SET(test, index, name)                                                                \
     { #test " (" name ")", test, NULL, NULL, (void *)&sets[index] }
 #define FOR_EACH_SET(test)                                                                         \
@@ -280,6 +310,7 @@ int main(void) {
         FOR_EACH_SET(experts_with_few_and_with_many_rows),
         cmocka_unit_test(threads_follow_the_option_the_variable_and_the_mask),
         cmocka_unit_test(idle_threads_sleep),
+        cmocka_unit_test(the_first_call_allocates_nothing),
     };
     const int failures = cmocka_run_group_tests(tests, NULL, NULL);
     device_close_all();

@@ -227,6 +227,14 @@ aw_status aw_pool_create(int threads, aw_pool **pool) {
                        "or cpu_threads",
                        running, threads);
     }
+    /* So that a call need not allocate. */
+    aw_scratch *scratch = NULL;
+    const aw_status status = aw_borrow_scratch(created, &scratch);
+    if (status != AW_OK) {
+        aw_pool_destroy(created);
+        return status;
+    }
+    aw_return_scratch(created, scratch);
     *pool = created;
     return AW_OK;
 }

@@ -13,7 +13,8 @@ void aw_pool_destroy(aw_pool *pool);
 /* How many threads this many multiply-adds are worth waking. */
 int aw_threads_for(const aw_pool *pool, double work);
 
-/* Scratch for a calling thread. It is allocated only if more threads call at once than ever did. */
+/* Scratch for a calling thread. The pool starts with one, and allocates more only for threads that
+ * call at once. */
 aw_status aw_borrow_scratch(aw_pool *pool, aw_scratch **scratch);
 void aw_return_scratch(aw_pool *pool, aw_scratch *scratch);
 
