@@ -12,6 +12,9 @@ enum {
     TURN_WORDS = 4 /* between two fetches */
 };
 
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "a word's low half is taken for its first term");
+
 /* Sixteen bytes of each of LANES dense rows. */
 INSTANCE void turn_sixteen_bytes(aw_dtype dtype, const char *from, int64_t row_bytes, float *to) {
     vector rows[4];
