@@ -152,8 +152,9 @@ class MoE(torch.nn.Module):
     its parameters without a copy, and all have the type of the hidden states.
 
     The weights are constant: a kernel may read them before the one before it has ended. Replacing
-    one or writing it in place is noticed, and safe. Only after a write that PyTorch does not count
-    (through `.data`, or to an inference tensor) must you synchronise before the next call.
+    one or writing it in place is noticed, and safe. Synchronise before the next call only after a
+    write that PyTorch does not count (through `.data`, or to an inference tensor), or after a
+    replacement that may lie at the old weight's address.
 
     Args:
         router: [G, H].
@@ -232,6 +233,11 @@ class MoE(torch.nn.Module):
             self.expert_map,
         )
         return checked_moe(hidden_states, tensors, self.top_k, self.renormalize)
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+        # `.to()` counts no write, and there and back may end at the old addresses.
+        self._seen_weights = bytearray(8)
+        return super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         experts, hidden, width = self.w2.shape

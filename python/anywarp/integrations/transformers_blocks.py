@@ -163,6 +163,10 @@ def run_fused(
 
 
 class Block(Swapped):
+    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+        self.__dict__.pop("_seen_weights", None)  # as in anywarp.MoE
+        return super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
+
     def forward(self, hidden_states: Tensor) -> Tensor:
         source = self.original_class.__module__
         family = FAMILIES[source]
