@@ -33,6 +33,8 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
     def with_autograd(*arguments: Any) -> Any:
         tracked = any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
         if (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+            if torch._C._are_functorch_transforms_active():  # torch.func takes no such node
+                refuse_gradient()
             return InferenceOnly.apply(operator, *arguments)  # type: ignore[no-untyped-call]
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)

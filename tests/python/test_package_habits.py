@@ -96,6 +96,16 @@ def test_calls_keep_no_reference(name: str) -> None:
         assert (result(), sys.getrefcount(given)) == (None, count)
 
 
+def test_the_derivatives_of_torch_func_are_refused_in_the_same_words() -> None:
+    x, weight = torch.ones(2, 8), torch.ones(3, 8)
+    with pytest.raises(RuntimeError, match="inference only"):
+        torch.func.grad(lambda x: anywarp.linear(x, weight).sum())(x)
+    with pytest.raises(RuntimeError, match="inference only"):
+        torch.func.jvp(lambda x: anywarp.linear(x, weight), (x,), (x,))
+    trained = weight.requires_grad_()
+    assert torch.func.vmap(lambda x: anywarp.linear(x, trained))(x).tolist() == [[8] * 3] * 2
+
+
 def test_a_trained_weight_is_refused_too(torch_device: torch.device) -> None:
     x, w1, w2, *_ = experts_call(3, 0, torch_device)
     router = torch.nn.Parameter(w1[0, :16])
