@@ -74,7 +74,11 @@ def openblas_kernel(threads: int) -> str:
     library = ctypes.CDLL(found[0])
     library.scipy_openblas_set_num_threads64_(threads)
     library.scipy_openblas_get_config64_.restype = ctypes.c_char_p
-    return str(library.scipy_openblas_get_config64_().decode())
+    config = str(library.scipy_openblas_get_config64_().decode())
+    # It takes a virtual machine's newer processor for an older one, and would be a weak peer.
+    if " avx512f" in Path("/proc/cpuinfo").read_text() and not re.search("lake|Rapids", config):
+        raise SystemExit(f"{config} is not using AVX-512: set OPENBLAS_CORETYPE=SkylakeX")
+    return config
 
 
 def beside_openblas(options: argparse.Namespace) -> None:

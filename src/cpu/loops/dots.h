@@ -13,7 +13,9 @@ enum {
     RUNS = 4,
     BAND_STEPS = 4,
     PIECE_WORDS = 1024,
-    NEAR_BYTES = 1024 /* how far ahead a lone tile fetches; it mostly waits for memory anyway */
+    /* So few inputs mostly wait for memory. They go row by row, and fetch only a little ahead. */
+    FEW_ROWS = 3,
+    NEAR_BYTES = 1024
 };
 
 /* A piece of a band, and some inputs. */
@@ -24,9 +26,24 @@ typedef struct dot_job {
     int64_t features, terms;
     int64_t run_features;
     int64_t first_step, end_step; /* within each run */
-    uintptr_t ahead;              /* from a weight row to what is fetched first, modulo 2^64 */
-    uintptr_t fetch_step;         /* how far that moves for each line that is used */
+    /* Fetching goes straight through each run, which the processor's own prefetcher then follows.
+     * These offsets are from the run's start, modulo 2^64. */
+    uintptr_t fetch_row, fetch_at, slice_bytes;
+    uintptr_t piece_at;
+    uintptr_t share;      /* of the piece's bytes, that one tile fetches */
+    uintptr_t fetch_step; /* and of a line's */
+    uintptr_t ahead;      /* from a tile's weights to its share */
 } dot_job;
+
+INSTANCE void aim_fetch(dot_job *job, int64_t step) {
+    const uintptr_t row_bytes = (uintptr_t)job->weights.row_bytes;
+    job->ahead = job->fetch_row + job->fetch_at - (uintptr_t)step * row_bytes - job->piece_at;
+    job->fetch_at += job->share;
+    if (job->fetch_at >= job->slice_bytes) {
+        job->fetch_at -= job->slice_bytes;
+        job->fetch_row += row_bytes;
+    }
+}
 
 /* Beside the sums, the registers hold the weights, an input and a constant. */
 INSTANCE int dot_features(int rows) { return 4 * rows + 6 <= REGISTERS ? 4 : 2; }
@@ -102,15 +119,16 @@ INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, in
     end_dots(rows, sums, job->sums + first, job->run_features);
 }
 
-INSTANCE void multiply_dot_tiles(aw_dtype dtype, int rows, const dot_job *job) {
+INSTANCE void multiply_dot_tiles(aw_dtype dtype, int rows, dot_job *job) {
     for (int64_t step = job->first_step; step < job->end_step; step++) {
+        aim_fetch(job, step);
         for (int64_t run = 0; run < RUNS; run += dot_features(rows)) {
             multiply_dot_tile(dtype, rows, job, run * job->run_features + step);
         }
     }
 }
 
-INSTANCE void multiply_dot_rows(aw_dtype dtype, int rows, const dot_job *job) {
+INSTANCE void multiply_dot_rows(aw_dtype dtype, int rows, dot_job *job) {
     UNROLLED for (int count = 1; count <= DOT_ROWS; count++) {
         if (rows == count) {
             multiply_dot_tiles(dtype, count, job);
@@ -118,33 +136,38 @@ INSTANCE void multiply_dot_rows(aw_dtype dtype, int rows, const dot_job *job) {
     }
 }
 
-/* `ahead` leads from the band's weights to those that are wanted after them. */
-static void multiply_band(const aw_slice *s, dot_job job, uintptr_t ahead) {
+static void multiply_band(const aw_slice *s, dot_job job) {
     const int tiles = (int)aw_ceil_div(s->rows, DOT_ROWS);
     job.fetch_step = (uintptr_t)aw_ceil_div(LINE_BYTES, tiles);
     for (int64_t word = 0; word * WORD_TERMS < s->terms; word += PIECE_WORDS) {
         job.weights = aw_cpu_corner(s->weights, 0, word * WORD_TERMS);
         job.terms = aw_min(s->terms - word * WORD_TERMS, (int64_t)PIECE_WORDS * WORD_TERMS);
+        job.piece_at = (uintptr_t)(job.weights.data - s->weights.data);
+        job.share = (uintptr_t)aw_ceil_div(job.terms * job.weights.column_bytes, tiles);
         for (int t = 0; t < tiles; t++) {
             const int64_t row = first_of_tile((int)s->rows, tiles, t);
             const int rows = first_of_tile((int)s->rows, tiles, t + 1) - (int)row;
             job.inputs = s->inputs + row * AW_STREAMED_STRIDE + word;
             job.sums = s->sums + row * AW_SUMS_STRIDE;
-            job.ahead = ahead + (uintptr_t)(job.terms * job.weights.column_bytes * t / tiles);
             FOR_TYPE(job.weights.dtype, multiply_dot_rows, rows, &job);
         }
     }
 }
 
 static void dots(const aw_slice *s) {
-    const bool lone = s->rows <= DOT_ROWS;
-    const int64_t band = lone ? 1 : BAND_STEPS;
-    dot_job job = {.features = s->features, .run_features = aw_ceil_div(s->features, RUNS)};
+    const bool few = s->rows <= FEW_ROWS;
+    const int64_t band = few ? 1 : BAND_STEPS;
+    dot_job job = {.features = s->features,
+                   .run_features = aw_ceil_div(s->features, RUNS),
+                   .slice_bytes = (uintptr_t)(s->terms * s->weights.column_bytes)};
     for (; job.first_step < job.run_features; job.first_step = job.end_step) {
         job.end_step = aw_min(job.first_step + band, job.run_features);
-        const char *own = s->weights.data + job.first_step * s->weights.row_bytes;
-        const char *next =
-            job.end_step < job.run_features ? own + band * s->weights.row_bytes : s->next;
-        multiply_band(s, job, lone || !next ? NEAR_BYTES : (uintptr_t)next - (uintptr_t)own);
+        job.fetch_row = (uintptr_t)(job.end_step * s->weights.row_bytes);
+        if (few || (job.end_step == job.run_features && !s->next)) {
+            job.fetch_row = (uintptr_t)(job.first_step * s->weights.row_bytes + NEAR_BYTES);
+        } else if (job.end_step == job.run_features) {
+            job.fetch_row = (uintptr_t)s->next - (uintptr_t)s->weights.data;
+        }
+        multiply_band(s, job);
     }
 }
