@@ -15,8 +15,9 @@
 #include <unistd.h>
 
 enum {
-    /* A sleeper takes tens of microseconds to wake, and a call has several steps. */
-    WATCH_NANOSECONDS = 100000,
+    /* A sleeper takes tens of microseconds to wake, and a call has several steps, whose
+     * tasks end up to a tenth of a millisecond apart. */
+    WATCH_NANOSECONDS = 500000,
     THREAD_WORK = 1 << 16, /* multiply-adds */
     SPARE_SCRATCHES = 16,
     STACK_BYTES = sizeof(aw_scratch) + (1 << 20)
