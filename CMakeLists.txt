@@ -11,6 +11,7 @@ option(ANYWARP_GPU "Compile the GPU kernels if nvcc or the CoreX SDK is found" O
 option(ANYWARP_REQUIRE_GPU "Fail instead of leaving a GPU kernel out" OFF)
 option(ANYWARP_CLI "Build the anywarp command, which needs Jansson" ON)
 option(ANYWARP_TESTS "Build the C tests if cmocka is found" ON)
+option(ANYWARP_SIM "Build the simulated SDK with the tests" ON)
 option(ANYWARP_WERROR "Treat warnings as errors" OFF)
 option(ANYWARP_KERNEL_TIMEOUTS "Make a GPU kernel trap where it would wait for ever" OFF)
 set(ANYWARP_CUDA_ARCHS "" CACHE STRING "GPU architectures, such as 80,90; empty for all")
@@ -148,7 +149,8 @@ if(ANYWARP_TESTS AND ANYWARP_CLI)
         add_subdirectory(tests/fake_driver)
         add_subdirectory(tests/wave64)
     endif()
-    if(NOT ANYWARP_SANITIZE) # a sanitizer cannot follow the simulation's switches of stack
+    # A sanitizer cannot follow the simulation's switches of stack.
+    if(ANYWARP_SIM AND NOT ANYWARP_SANITIZE)
         add_subdirectory(tests/sim)
     endif()
 endif()

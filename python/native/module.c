@@ -210,10 +210,15 @@ static PyObject *call_under_node(PyObject *module, const char *name, PyObject *c
 }
 
 /* Each with its count of arguments, and the caller's output among them. */
-#define FUNCTIONS(X)                                                                               \
-    X(linear, 6, given[3])                                                                         \
-    X(matmul, 8, given[2]) X(grouped, 4, NULL) X(route, 4, NULL) X(experts, 9, given[7])           \
-        X(moe, 13, NULL)
+// clang-format off
+#define FUNCTIONS(X) \
+    X(linear, 6, given[3]) \
+    X(matmul, 8, given[2]) \
+    X(grouped, 4, NULL) \
+    X(route, 4, NULL) \
+    X(experts, 9, given[7]) \
+    X(moe, 13, NULL)
+// clang-format on
 
 static bool is_absent(const PyObject *output) { return !output || output == Py_None; }
 

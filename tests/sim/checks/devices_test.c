@@ -1,5 +1,5 @@
-/* One process uses two of four simulated devices by turns. Set-up done only for the first would show, since
- * the driver refuses a function or a stream of another context. */
+/* One process uses two of four simulated devices by turns. Set-up done only for the first would
+ * show, since the driver refuses a function or a stream of another context. */
 #include "support/testing.h"
 #include "support/trial.h"
 
