@@ -5,18 +5,14 @@
 #include "base/elements.h"
 #include "cpu/loops/loops.h"
 
-/* A loop keeps its sums in registers only if its sizes are constants and it is laid out flat. Under
- * a sanitizer that would take minutes to compile. */
-#ifdef AW_SANITIZED
-#define INSTANCE static inline
-#define UNROLLED
-#else
+/* A loop keeps its sums in registers only if its sizes are constants and it is laid out flat. */
 #define INSTANCE static inline __attribute__((always_inline))
-#ifdef __clang__ /* which would unroll 32 times before it knew the count */
+#if defined(AW_SANITIZED) /* which would take minutes to compile */
+#define UNROLLED
+#elif defined(__clang__) /* which would unroll 32 times before it knew the count */
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 32")
-#endif
 #endif
 
 #ifdef GENERAL_LOOPS
