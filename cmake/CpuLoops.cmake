@@ -25,5 +25,6 @@ endif()
 # the tokens' sums, but not the rows that the loops read and store.
 if(ANYWARP_SANITIZE MATCHES thread)
     file(GLOB loops src/cpu/loops/*.c)
-    set_property(SOURCE ${loops} APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
+    set_property(SOURCE ${loops} APPEND PROPERTY COMPILE_OPTIONS
+                 -fno-sanitize=thread -UAW_SANITIZED -O2)
 endif()
