@@ -111,6 +111,9 @@ if(ANYWARP_CLI)
     file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c)
     list(REMOVE_ITEM cli_sources ${PROJECT_SOURCE_DIR}/cli/main.c)
     add_library(anywarp_cli STATIC ${cli_sources})
+    if(ANYWARP_SANITIZE MATCHES thread) # it is for the library, not for the float64 reference
+        target_compile_options(anywarp_cli PRIVATE -fno-sanitize=thread -O2)
+    endif()
     target_include_directories(anywarp_cli SYSTEM PUBLIC ${JANSSON_INCLUDE_DIR})
     target_link_libraries(anywarp_cli PUBLIC anywarp_static ${JANSSON_LIBRARY} Threads::Threads m)
 

@@ -21,8 +21,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
     anywarp_loops(avx512_bf16 ${avx512} -mavx512bf16)
 endif()
 
-# ThreadSanitizer makes these loops hundreds of times slower. It still sees the pool, the tasks and
-# the tokens' sums, but not the rows that the loops read and store.
+# ThreadSanitizer would add minutes to the tests in these loops. It still sees the pool, the tasks
+# and the tokens' sums, but not the rows that the loops read and store.
 if(ANYWARP_SANITIZE MATCHES thread)
     file(GLOB loops src/cpu/loops/*.c)
     set_property(SOURCE ${loops} APPEND PROPERTY COMPILE_OPTIONS
