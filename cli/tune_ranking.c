@@ -10,8 +10,8 @@ static const double noise = 0.02;
 
 /* NaN for a row that cannot run it. */
 static double cost_of(const aw_kernel *row, const aw_facts *facts, const aw_problem *problem) {
-    const bool accepts =
-        row->device == facts->kind && (row->ops & problem->op) && !row->refusal(facts, problem);
+    const bool accepts = row->device == facts->kind && (row->ops & problem->op) &&
+                         !aw_refusal_of(row, facts, problem);
     return accepts ? row->cost(facts, problem) : NAN;
 }
 

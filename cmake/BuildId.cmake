@@ -31,7 +31,7 @@ endfunction()
 # A launcher library must have been built from the same kernels as the library that opens it.
 function(anywarp_kernels_id result)
     file(GLOB files CONFIGURE_DEPENDS kernels/portable/*.h kernels/portable/*.cu*
-         kernels/launcher/*.h kernels/launcher/*.cu*)
+         kernels/launcher/*.h kernels/launcher/*.cu* src/base/formats.h)
     anywarp_digest(kernels_id "${files}" "" source)
     add_custom_target(anywarp_kernels_id DEPENDS ${source})
     set(${result} ${source} PARENT_SCOPE)

@@ -115,7 +115,7 @@ function(anywarp_compile_fatbin nvcc source fatbin targets)
         list(APPEND flags -DAW_KERNEL_TIMEOUTS)
     endif()
     if(CMAKE_VERSION VERSION_LESS 3.20) # its Makefiles read no dependency files
-        file(GLOB_RECURSE headers CONFIGURE_DEPENDS kernels/*.h kernels/*.cuh)
+        file(GLOB_RECURSE headers CONFIGURE_DEPENDS kernels/*.h kernels/*.cuh src/base/formats.h)
         set(dependencies DEPENDS ${headers})
     else()
         list(APPEND flags -MD -MF ${fatbin}.d)

@@ -147,7 +147,11 @@ typedef enum aw_dtype {
     AW_F16 = 2,
     AW_BF16 = 3,
     AW_I32 = 4,
-    AW_I64 = 5
+    AW_I64 = 5,
+    AW_F8_E4M3 = 6, /* this and the rest are for weights alone: see "Quantised weights" */
+    AW_INT4_G32 = 7,
+    AW_INT4_G64 = 8,
+    AW_INT4_G128 = 9
 } aw_dtype;
 
 #define AW_MAX_RANK 3
@@ -172,12 +176,50 @@ AW_API aw_tensor aw_matrix(const void *data, int64_t bytes, aw_dtype dtype, int6
 AW_API aw_tensor aw_matrices(const void *data, int64_t bytes, aw_dtype dtype, int64_t count,
                              int64_t rows, int64_t columns);
 
+/* ---- Quantised weights ----
+ *
+ * With x in bf16 or fp16, the weight of aw_linear and aw_grouped, and each matrix of an expert, may
+ * be FP8 or int4. The result is that of the exact dequantised weights, of which no copy is made.
+ *
+ * AW_F8_E4M3 is used where it lies. Its last stride is 1, and it has a tensor of scales in fp32,
+ * fp16 or bf16, with one for each 128 x 128 block, partial ones too: [ceil(N / 128), ceil(K / 128)]
+ * for each matrix. A weight is the stored number times its block's scale.
+ *
+ * AW_INT4_G32, _G64 and _G128, named for their group size, are made by aw_int4_pack and hold their
+ * own scales. Such a tensor has the weights' shape, dense row-major strides, data aligned to 16
+ * bytes, and a multiple of 8 rows. Packed matrices of one type and K that lie back to back are also
+ * one matrix of all their rows, or a stack. The layout suits every device, but is private to this
+ * build of the library: never store it. */
+
+/* The size of a packed matrix. -1 if the type is not int4, or no matrix has this shape. */
+AW_API int64_t aw_int4_bytes(aw_dtype dtype, int64_t rows, int64_t columns);
+
+typedef enum aw_int4_layout {
+    AW_GPTQ = 1,    /* the classic format, which stores each zero point less one */
+    AW_GPTQ_V2 = 2, /* stores the zero points themselves */
+    AW_AWQ = 3      /* AWQ's "gemm" version */
+} aw_int4_layout;
+
+/* A checkpoint's tensors for a matrix [N, K] with G = ceil(K / group size) groups in a row. A
+ * weight is (its number - the zero point) times the scale. All are in host memory. */
+typedef struct aw_int4_desc {
+    size_t struct_size;
+    int64_t layout;    /* an aw_int4_layout */
+    aw_tensor qweight; /* int32: [ceil(K / 8), N] for GPTQ, [K, N / 8] for AWQ */
+    aw_tensor scales;  /* [G, N], fp16 or bf16 */
+    aw_tensor qzeros;  /* int32: [G, N / 8]. Optional for GPTQ: without it every zero point is 8 */
+    aw_tensor g_idx;   /* optional: [K]. Activation order is refused, with AW_UNSUPPORTED */
+    aw_tensor packed;  /* out: [N, K], of the int4 type that has the checkpoint's group size */
+} aw_int4_desc;
+
+AW_API aw_status aw_int4_pack(const aw_int4_desc *desc);
+
 /* ---- Products ----
  *
- * The two factors have one type: bf16, fp16 or fp32. The output has that type or fp32, and is
- * rounded once. alpha and beta point to host memory and are read during the call, so a graph keeps
- * the values that it captured; NULL means 1 and 0. With beta 0 the output is never read; with
- * alpha 0 or K = 0 the factors are never read.
+ * But for quantised weights, the two factors have one type: bf16, fp16 or fp32. The output has the
+ * type of x or fp32, and is rounded once. alpha and beta point to host memory and are read during
+ * the call, so a graph keeps the values that it captured; NULL means 1 and 0. With beta 0 the
+ * output is never read; with alpha 0 or K = 0 the factors are never read.
  *
  * A workspace is device memory of any alignment and content that the call may overwrite. Its size
  * depends on the whole descriptor, alpha and beta too, but on an address only through its
@@ -259,6 +301,7 @@ typedef struct aw_linear_desc {
      * stream's previous kernel has ended. */
     int64_t constant_weights;
     const float *alpha, *beta;
+    aw_tensor weight_scales; /* of an FP8 weight; constant if the weight is */
 } aw_linear_desc;
 
 AW_API aw_status aw_linear_workspace_size(const aw_context *context, const aw_linear_desc *desc,
@@ -276,6 +319,7 @@ typedef struct aw_grouped_desc {
     aw_tensor offsets;        /* [G], int32 or int64, on the device */
     aw_tensor y;              /* out: [M, N] */
     int64_t constant_weights; /* as in aw_linear_desc */
+    aw_tensor weight_scales;  /* of an FP8 weight */
 } aw_grouped_desc;
 
 AW_API aw_status aw_grouped_workspace_size(const aw_context *context, const aw_grouped_desc *desc,
@@ -288,10 +332,10 @@ AW_API aw_status aw_grouped(aw_context *context, const aw_grouped_desc *desc, vo
  * T tokens of hidden size H each take k routes. The router knows G experts, of which this device
  * holds E, each of width I. Without an expert_map, G equals E.
  *
- * x, y and all weight matrices have one type: bf16, fp16 or fp32. An expert's activations, and each
- * route's output before the final sum, may be rounded to that type. y may be exactly x. A token's
- * result does not depend on the values or routes of the other tokens in the call.
- * Workspaces are as for the products. */
+ * x, y and all weight matrices that are not quantised have one type: bf16, fp16 or fp32. An
+ * expert's activations, and each route's output before the final sum, may be rounded to that type.
+ * y may be exactly x. A token's result does not depend on the values or routes of the other tokens
+ * in the call. Workspaces are as for the products. */
 
 /* p = softmax(logits) in fp32. Each token keeps its k largest, largest first, and the lowest id
  * wins a tie. A token with a NaN or +Inf logit gets NaN weights and k distinct, valid ids. */
@@ -318,6 +362,9 @@ typedef struct aw_experts_desc {
     aw_tensor expert_map;     /* optional: [G], int32 or int64 */
     aw_tensor y;              /* out: [T, H] */
     int64_t constant_weights; /* as in aw_linear_desc, for all weight matrices */
+    /* Of FP8 weights. If gate and up were quantised apart, give up_scales too: each of the two
+     * then covers I rows. That makes no difference where I is a multiple of 128. */
+    aw_tensor gate_up_scales, up_scales, down_scales;
 } aw_experts_desc;
 
 AW_API aw_status aw_experts_workspace_size(const aw_context *context, const aw_experts_desc *desc,
@@ -344,6 +391,10 @@ typedef struct aw_moe_desc {
     int64_t top_k;
     int64_t renormalize;      /* as in aw_route_desc */
     int64_t constant_weights; /* as in aw_experts_desc */
+    /* Of FP8 weights, as in aw_experts_desc. The router and shared_gate are never quantised, and
+     * shared_gate_proj and shared_up_proj have one type. */
+    aw_tensor gate_up_scales, up_scales, down_scales;
+    aw_tensor shared_gate_proj_scales, shared_up_proj_scales, shared_down_proj_scales;
 } aw_moe_desc;
 
 AW_API aw_status aw_moe_workspace_size(const aw_context *context, const aw_moe_desc *desc,

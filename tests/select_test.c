@@ -69,11 +69,12 @@ static void assert_cheapest_is_chosen(const aw_facts *facts, const test_case *sp
     ASSERT_OK(aw_choose_kernel(facts, &problem, &free_choice, &chosen));
     assert_int_equal(chosen->device, facts->kind);
     assert_true(chosen->ops & spec->op);
-    assert_null(chosen->refusal(facts, &problem));
+    assert_null(aw_refusal_of(chosen, facts, &problem));
     assert_true(facts->hopper || !strstr(chosen->name, "sm90"));
     for (int i = 0; i < aw_kernel_count(); i++) {
         const aw_kernel *row = aw_kernel_at(i);
-        if (row->device == facts->kind && (row->ops & spec->op) && !row->refusal(facts, &problem)) {
+        if (row->device == facts->kind && (row->ops & spec->op) &&
+            !aw_refusal_of(row, facts, &problem)) {
             assert_true(chosen->cost(facts, &problem) <= row->cost(facts, &problem));
         }
     }

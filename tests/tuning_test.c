@@ -182,7 +182,7 @@ static void the_first_ranked_row_that_can_run_is_chosen(void **state) {
     for (int i = 0; i < aw_kernel_count(); i++) {
         const aw_kernel *first = aw_kernel_at(i);
         if (first->device == AW_DEVICE_GPU && (first->ops & AW_OP_DENSE) && !first->vendor &&
-            first->refusal(&recorded_h100, &problem)) {
+            aw_refusal_of(first, &recorded_h100, &problem)) {
             char kernels[128];
             snprintf(kernels, sizeof kernels, "%s,%s", first->name, slow);
             assert_string_equal(choice_with(kernels, own), slow);

@@ -123,7 +123,7 @@ static void test_runs_of_tokens(aw_context *context, const test_case *spec) {
     const aw_kernel *row = context->forced;
     const aw_facts *facts = &context->facts;
     const aw_problem problem = trial_problem(spec);
-    if (row->refusal(facts, &problem)) {
+    if (aw_refusal_of(row, facts, &problem)) {
         return;
     }
     problems_planned++;
@@ -133,7 +133,7 @@ static void test_runs_of_tokens(aw_context *context, const test_case *spec) {
     for (int64_t tokens = spec->tokens - 1; tokens > 0; tokens -= 1 + tokens / 40) {
         aw_problem run = problem;
         aw_narrow_to_tokens(&run, spec->tokens - tokens, tokens);
-        const char *refusal = row->refusal(facts, &run);
+        const char *refusal = aw_refusal_of(row, facts, &run);
         const int64_t fewer = refusal ? 0 : row->workspace_bytes(facts, &run);
         if (refusal || fewer > bytes || fewer < 0) {
             print_error("with the last %lld tokens:\n", (long long)tokens);

@@ -68,8 +68,9 @@ static json_t *list_refusals(const aw_context *context, const aw_problem *proble
     json_t *refusals = json_object();
     for (int i = 0; i < aw_kernel_count(); i++) {
         const aw_kernel *row = aw_kernel_at(i);
-        const char *why =
-            is_own_candidate(row, context, problem) ? row->refusal(&context->facts, problem) : NULL;
+        const char *why = is_own_candidate(row, context, problem)
+                              ? aw_refusal_of(row, &context->facts, problem)
+                              : NULL;
         if (why) {
             json_object_set_new(refusals, row->name, json_text(why));
         }
@@ -113,7 +114,7 @@ static const char *refusal_of_all(const aw_context *context, const aw_kernel *ro
         aw_problem problem;
         choice(context, i / CASES, (i % CASES) ^ 1, &problem);
         if (is_own_candidate(row, context, &problem)) {
-            const char *why = row->refusal(&context->facts, &problem);
+            const char *why = aw_refusal_of(row, &context->facts, &problem);
             if (!why) {
                 return NULL;
             }

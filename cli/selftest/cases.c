@@ -220,7 +220,7 @@ bool selftest_is_usable(const aw_kernel *kernel, const aw_facts *facts, char *re
     const test_case plain = case_plain((aw_op)(kernel->ops & -kernel->ops), AW_BF16);
     if (plain.op == AW_OP_ROUTE) {
         const aw_problem problem = trial_problem(&plain);
-        snprintf(reason, size, "%s", kernel->refusal(facts, &problem));
+        snprintf(reason, size, "%s", aw_refusal_of(kernel, facts, &problem));
         return false;
     }
     aw_context planner = {.facts = *facts, .forced = kernel};

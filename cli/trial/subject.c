@@ -21,7 +21,7 @@ bool subject_accepts(const subject *self, const test_case *spec) {
     if (spec->op == AW_OP_ROUTE) { /* it has no query of its own */
         const aw_problem problem = trial_problem(spec);
         return !self->kernel || !(self->kernel->ops & AW_OP_ROUTE) || spec->tokens == 0 ||
-               spec->top_k == 0 || !self->kernel->refusal(self->device->facts, &problem);
+               spec->top_k == 0 || !aw_refusal_of(self->kernel, self->device->facts, &problem);
     }
     int64_t bytes = 0;
     const aw_status status = trial_plan(self->device, spec, &bytes);

@@ -21,6 +21,14 @@ static inline const char *aw_dtype_name(int32_t dtype) {
         return "int32";
     case AW_I64:
         return "int64";
+    case AW_F8_E4M3:
+        return "fp8";
+    case AW_INT4_G32:
+        return "int4-g32";
+    case AW_INT4_G64:
+        return "int4-g64";
+    case AW_INT4_G128:
+        return "int4-g128";
     default:
         return "unknown";
     }
@@ -65,6 +73,12 @@ static inline float aw_f16_to_float(uint16_t bits) {
     const uint32_t subnormal = aw_float_to_bits((float)magnitude * 0x1p-24F);
     const uint32_t sign = (uint32_t)(bits & 0x8000) << 16;
     return aw_bits_to_float(sign | (subnormal & if_subnormal) | (normal & ~if_subnormal));
+}
+
+/* It has no infinity, and NaN is the largest magnitude. */
+static inline float aw_e4m3_to_float(uint8_t bits) {
+    const int magnitude = (bits & 0x7F) == 0x7F ? 0x7E00 : (bits & 0x7F) << 7;
+    return aw_f16_to_float((uint16_t)((bits & 0x80) << 8 | magnitude)) * 0x1p8F;
 }
 
 static inline uint32_t aw_shift_to_nearest_even(uint32_t value, uint32_t shift) {

@@ -2,7 +2,7 @@
 #ifndef AW_BASE_KERNEL_H
 #define AW_BASE_KERNEL_H
 
-#include "anywarp.h"
+#include "base/formats.h"
 
 #include <stdbool.h>
 
@@ -40,12 +40,14 @@ typedef enum aw_op {
 } aw_op;
 
 /* A batch of matrices, with strides in elements. Only a vector's can be negative. A dimension of
- * size 1 has the stride of a dense row-major layout, except that a batch of 1 has stride 0. */
+ * size 1 has the stride of a dense row-major layout, except that a batch of 1 has stride 0.
+ * The strides of packed int4 count bytes, and a row's is an eighth of its band's. */
 typedef struct aw_matrices_view {
     char *data; /* element [0, 0, 0]; or with `pointers`, an array of each matrix's [0, 0] */
     aw_dtype dtype;
     bool pointers;
     int64_t batch_stride, row_stride, column_stride;
+    aw_scales scales;
 } aw_matrices_view;
 
 /* y[b] = activation(alpha x[b] w[b]^T + beta y[b] + bias), with x [m, k], w [n, k] and y [m, n].
@@ -53,7 +55,8 @@ typedef struct aw_matrices_view {
  * When a kernel sees one, batch, m and n are from 1 to 2^30 - 1, and y has fewer than 2^40
  * elements. k is any size from 0 on, and is 0 wherever the caller's alpha was; alpha is then 1, and
  * the factors' data may be NULL. For AW_OP_GROUPED, `batch` counts the groups and only w has a
- * batch stride; alpha is 1, and there is no beta, bias or activation. */
+ * batch stride; alpha is 1, and there is no beta, bias or activation. Only w can be
+ * quantised, and then k is above 0, x has 16 bits, and nothing lies behind pointers. */
 typedef struct aw_product {
     int64_t batch, m, n, k;
     aw_matrices_view x, w, y;
@@ -86,6 +89,8 @@ typedef struct aw_problem {
     aw_tensor ids, weights; /* inputs of AW_OP_EXPERTS, outputs of the others */
     aw_tensor router, gate_up, down, expert_map;
     aw_tensor shared_gate_proj, shared_up_proj, shared_down_proj, shared_gate;
+    aw_tensor gate_up_scales, up_scales, down_scales; /* base/weights.h pairs these with those */
+    aw_tensor shared_gate_proj_scales, shared_up_proj_scales, shared_down_proj_scales;
 } aw_problem;
 
 /* The steps in which a kernel covers a problem. The conformance test probes around them. */
@@ -101,7 +106,7 @@ typedef struct aw_kernel {
     aw_device_kind device;
     aw_tile tile;
     /* NULL if the kernel can run the problem, or else the reason why not. A kernel that accepts a
-     * problem accepts any run of its tokens too. */
+     * problem accepts any run of its tokens too. Ask through aw_refusal_of. */
     const char *(*refusal)(const aw_facts *facts, const aw_problem *problem);
     /* A rough time in microseconds; the lowest wins. */
     double (*cost)(const aw_facts *facts, const aw_problem *problem);
@@ -110,7 +115,11 @@ typedef struct aw_kernel {
     /* device is the back end's own state. workspace is aligned to AW_WORKSPACE_ALIGNMENT. */
     aw_status (*launch)(void *device, const aw_problem *problem, void *workspace, aw_stream stream);
     bool vendor; /* it calls a vendor's library, whose state it is given in place of the device */
+    bool quantised; /* it can be shown FP8 and int4 weights */
 } aw_kernel;
+
+const char *aw_refusal_of(const aw_kernel *kernel, const aw_facts *facts,
+                          const aw_problem *problem);
 
 /* A kind of device. Arguments reach it checked, and sizes are above zero. */
 typedef struct aw_backend {

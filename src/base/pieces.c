@@ -25,7 +25,8 @@ static bool halve(const aw_problem *problem, direction along, aw_extent *size) {
     int64_t *length = along == BATCH ? &size->batch : along == ROWS ? &size->m : &size->n;
     const bool pinned =
         along != BATCH && (p->y.pointers || (along == ROWS ? p->x.pointers : p->w.pointers));
-    if (problem->op == AW_OP_GROUPED || pinned || *length == 1) {
+    const bool cuts_band = along == COLUMNS && AW_IS_INT4(p->w.dtype) && *length <= 16;
+    if (problem->op == AW_OP_GROUPED || pinned || cuts_band || *length == 1) {
         return false;
     }
     *length = half_of(*length);
@@ -80,7 +81,7 @@ static int64_t most_workspace(const aw_kernel *kernel, const aw_facts *facts,
     for (int64_t i = 0; i < count; i++) {
         aw_problem storage;
         const aw_problem *piece = aw_piece_at(problem, pieces, i, &storage);
-        if (kernel->refusal(facts, piece)) {
+        if (aw_refusal_of(kernel, facts, piece)) {
             return INT64_MAX;
         }
         most = aw_max(most, kernel->workspace_bytes(facts, piece));

@@ -1,6 +1,7 @@
 #include "base/product.h"
 
 #include "base/sizes.h"
+#include "base/weights.h"
 
 aw_matrices_view aw_matrices_of(const aw_tensor *tensor) {
     const int last = tensor->rank - 1;
@@ -14,7 +15,7 @@ aw_matrices_view aw_matrices_of(const aw_tensor *tensor) {
 static double bytes_of(const aw_product *product, aw_matrices_view view, int64_t rows,
                        int64_t columns) {
     const int64_t count = view.pointers || view.batch_stride != 0 ? product->batch : 1;
-    return (double)count * (double)rows * (double)columns * (double)aw_dtype_bytes(view.dtype);
+    return (double)count * (double)rows * (double)columns * aw_bytes_per_weight(view.dtype);
 }
 
 double aw_product_bytes(const aw_product *p) {
@@ -24,7 +25,7 @@ double aw_product_bytes(const aw_product *p) {
 
 static void settle_view(aw_matrices_view *view, int64_t batch, int64_t rows, int64_t columns) {
     if (batch == 1) {
-        view->batch_stride = 0;
+        view->batch_stride = view->scales.batch_stride = 0;
     }
     if (rows == 1) {
         view->row_stride = columns;
@@ -56,8 +57,8 @@ aw_product aw_transposed_product(const aw_product *product) {
 }
 
 static aw_product turned_if(bool wanted, const aw_product *product) {
-    const bool can =
-        product->bias.dtype == AW_DTYPE_NONE && product->offsets.dtype == AW_DTYPE_NONE;
+    const bool can = product->bias.dtype == AW_DTYPE_NONE &&
+                     product->offsets.dtype == AW_DTYPE_NONE && !AW_IS_QUANTISED(product->w.dtype);
     return wanted && can ? aw_transposed_product(product) : *product;
 }
 
@@ -69,7 +70,7 @@ aw_product aw_with_fewer_rows(const aw_product *product) {
     return turned_if(product->n < product->m, product);
 }
 
-static void move_view(aw_matrices_view *view, int64_t matrix, int64_t row, int64_t column) {
+void aw_move_view(aw_matrices_view *view, int64_t matrix, int64_t row, int64_t column) {
     if (!view->data) { /* a factor that is not read */
         return;
     }
@@ -84,9 +85,9 @@ aw_product aw_part_of_product(const aw_product *whole, aw_extent first, aw_exten
     p.batch = size.batch;
     p.m = size.m;
     p.n = size.n;
-    move_view(&p.x, first.batch, first.m, 0);
-    move_view(&p.w, first.batch, first.n, 0);
-    move_view(&p.y, first.batch, first.m, first.n);
+    aw_move_view(&p.x, first.batch, first.m, 0);
+    p.w = aw_weights_from(p.w, first.batch, first.n);
+    aw_move_view(&p.y, first.batch, first.m, first.n);
     if (p.bias.dtype != AW_DTYPE_NONE) {
         p.bias.shape[0] = size.n;
     }

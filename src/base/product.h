@@ -21,9 +21,12 @@ void aw_settle_strides(aw_product *product);
 aw_product aw_transposed_product(const aw_product *product);
 
 /* The product or its transpose, whichever has y's rows contiguous, or the fewer rows. A product
- * with a bias or with groups is never turned. */
+ * with a bias, groups or quantised weights is never turned. */
 aw_product aw_with_rows_of_y(const aw_product *product);
 aw_product aw_with_fewer_rows(const aw_product *product);
+
+/* Makes an element the first. Weights are moved by aw_weights_from, which minds their scales. */
+void aw_move_view(aw_matrices_view *view, int64_t matrix, int64_t row, int64_t column);
 
 /* A size or a position in a dense product's output. */
 typedef struct aw_extent {

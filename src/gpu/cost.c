@@ -2,6 +2,7 @@
 
 #include "base/product.h"
 #include "base/sizes.h"
+#include "base/weights.h"
 
 #include <math.h>
 
@@ -26,7 +27,7 @@ double aw_experts_used(const aw_problem *problem) {
 /* `rows` are spread over `used` matrices of `weights` elements each. */
 static double time_of(const aw_problem *problem, const aw_rates *rates, double rows, double used,
                       double tiles, double weights) {
-    const double bytes = weights * (double)aw_dtype_bytes(problem->dtype);
+    const double bytes = weights * aw_bytes_per_weight(aw_weight_dtype(problem));
     const double read = used * bytes / rates->read_tb_s;
     const double reread = tiles * bytes / rates->reread_tb_s;
     return fmax(read, fmax(reread, 2.0 * rows * weights / rates->tflop_s)) * 1e-6;

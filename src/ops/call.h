@@ -14,7 +14,7 @@ typedef enum aw_effect {
 /* The operands point into the call, so it is never copied. */
 typedef struct aw_call {
     aw_problem problem;
-    aw_tensor x, w, y; /* a product's operands as the caller holds them */
+    aw_tensor x, w, w_scales, y; /* a product's operands as the caller holds them */
     aw_operands operands;
     aw_effect effect;
 } aw_call;

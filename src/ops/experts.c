@@ -3,8 +3,21 @@
 
 #include "base/descriptor.h"
 #include "internal.h"
+#include "ops/weight_operands.h"
 
 #include <inttypes.h>
+
+static aw_status add_expert_scales(aw_operands *operands, aw_problem *p) {
+    const bool apart = aw_is_given(&p->up_scales);
+    if (apart) {
+        AW_TRY(aw_add_scales(operands, "up_scales", &p->up_scales, AW_INPUT, "gate_up", &p->gate_up,
+                             p->width));
+    }
+    AW_TRY(aw_add_scales(operands, "gate_up_scales", &p->gate_up_scales, AW_INPUT, "gate_up",
+                         &p->gate_up, apart ? p->width : 2 * p->width));
+    return aw_add_scales(operands, "down_scales", &p->down_scales, AW_INPUT, "down", &p->down,
+                         p->hidden);
+}
 
 aw_status aw_add_expert_operands(aw_call *call) {
     aw_problem *p = &call->problem;
@@ -14,7 +27,7 @@ aw_status aw_add_expert_operands(aw_call *call) {
     p->tokens = p->x.shape[0];
     p->hidden = p->x.shape[1];
 
-    AW_TRY(aw_add_operand(operands, "gate_up", &p->gate_up, AW_INPUT, 3, AW_TYPE(p->dtype)));
+    AW_TRY(aw_add_weight(operands, "gate_up", &p->gate_up, AW_INPUT, 3, p->dtype));
     AW_TRY(aw_expect_size("gate_up", &p->gate_up, 2, p->hidden, "H, from x"));
     if (p->gate_up.shape[1] % 2 != 0) {
         return AW_FAIL(AW_INVALID_ARGUMENT,
@@ -23,11 +36,18 @@ aw_status aw_add_expert_operands(aw_call *call) {
     }
     p->experts = p->global_experts = p->gate_up.shape[0];
     p->width = p->gate_up.shape[1] / 2;
+    if (AW_IS_INT4(p->gate_up.dtype) && p->width % AW_BAND_ROWS != 0) {
+        return AW_FAIL(AW_INVALID_ARGUMENT,
+                       "gate_up.shape[1] is %" PRId64
+                       ", but in int4 gate and up each have a multiple of 8 rows",
+                       p->gate_up.shape[1]);
+    }
 
-    AW_TRY(aw_add_operand(operands, "down", &p->down, AW_INPUT, 3, AW_TYPE(p->dtype)));
+    AW_TRY(aw_add_weight(operands, "down", &p->down, AW_INPUT, 3, p->dtype));
     AW_TRY(aw_expect_size("down", &p->down, 0, p->experts, "E, from gate_up"));
     AW_TRY(aw_expect_size("down", &p->down, 1, p->hidden, "H, from x"));
     AW_TRY(aw_expect_size("down", &p->down, 2, p->width, "I, half the rows of gate_up"));
+    AW_TRY(add_expert_scales(operands, p));
 
     AW_TRY(aw_add_operand(operands, "y", &p->y, AW_OUTPUT, 2, AW_TYPE(p->dtype)));
     AW_TRY(aw_expect_size("y", &p->y, 0, p->tokens, "T, from x"));
@@ -63,6 +83,9 @@ static aw_status read_experts(const void *given, aw_call *call) {
         .gate_up = desc.gate_up,
         .down = desc.down,
         .expert_map = desc.expert_map,
+        .gate_up_scales = desc.gate_up_scales,
+        .up_scales = desc.up_scales,
+        .down_scales = desc.down_scales,
     };
     AW_TRY(aw_add_expert_operands(call));
     AW_TRY(aw_add_operand(&call->operands, "ids", &p->ids, AW_INPUT, 2, AW_INTEGERS));

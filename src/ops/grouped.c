@@ -1,7 +1,9 @@
 /* aw_grouped: runs of rows, each with a weight of its own. */
 #include "base/descriptor.h"
+#include "base/weights.h"
 #include "internal.h"
 #include "ops/product.h"
+#include "ops/weight_operands.h"
 
 static aw_status read_grouped(const void *given, aw_call *call) {
     aw_grouped_desc desc;
@@ -12,12 +14,13 @@ static aw_status read_grouped(const void *given, aw_call *call) {
     call->problem.constant_weights = desc.constant_weights != 0;
     call->x = desc.x;
     call->w = desc.weight;
+    call->w_scales = desc.weight_scales;
     call->y = desc.y;
     p->offsets = desc.offsets;
 
     aw_operands *operands = &call->operands;
     AW_TRY(aw_add_operand(operands, "x", &call->x, AW_INPUT, 2, AW_FLOATS));
-    AW_TRY(aw_add_operand(operands, "weight", &call->w, AW_INPUT, 3, AW_TYPE(desc.x.dtype)));
+    AW_TRY(aw_add_weight(operands, "weight", &call->w, AW_INPUT, 3, desc.x.dtype));
     AW_TRY(aw_add_operand(operands, "offsets", &p->offsets, AW_INPUT, 1, AW_INTEGERS));
     AW_TRY(aw_add_operand(operands, "y", &call->y, AW_OUTPUT, 2, aw_result_types(desc.x.dtype)));
     p->batch = desc.weight.shape[0];
@@ -28,8 +31,10 @@ static aw_status read_grouped(const void *given, aw_call *call) {
     AW_TRY(aw_expect_size("offsets", &p->offsets, 0, p->batch, "G, from weight"));
     AW_TRY(aw_expect_size("y", &call->y, 0, p->m, "M, from x"));
     AW_TRY(aw_expect_size("y", &call->y, 1, p->n, "N, from weight"));
+    AW_TRY(aw_add_scales(operands, "weight_scales", &call->w_scales, AW_INPUT, "weight", &call->w,
+                         p->n));
     p->x = aw_matrices_of(&call->x);
-    p->w = aw_matrices_of(&call->w);
+    p->w = aw_weights_of(&call->w, &call->w_scales);
     p->y = aw_matrices_of(&call->y);
     aw_finish_product(call);
     return AW_OK;

@@ -2,34 +2,41 @@
 #include "ops/linear.h"
 
 #include "base/descriptor.h"
+#include "base/weights.h"
 #include "internal.h"
 #include "ops/product.h"
+#include "ops/weight_operands.h"
 
-static aw_status add_factor(aw_call *call, const char *name, aw_tensor *factor, unsigned types) {
+static aw_status check_rank(const char *name, const aw_tensor *factor) {
     if (factor->dtype != AW_DTYPE_NONE && factor->rank != 2 && factor->rank != 3) {
         return AW_FAIL(AW_INVALID_ARGUMENT, "%s.rank is %d, but must be 2 or 3", name,
                        factor->rank);
     }
-    return aw_add_operand(&call->operands, name, factor, aw_role_of_factors(call), factor->rank,
-                          types);
+    return AW_OK;
 }
 
 static aw_status add_factors(aw_call *call) {
     aw_product *p = &call->problem.product;
     aw_tensor *x = &call->x;
     aw_tensor *w = &call->w;
-    AW_TRY(add_factor(call, "x", x, AW_FLOATS));
-    AW_TRY(add_factor(call, "weight", w, AW_TYPE(x->dtype)));
+    const aw_role role = aw_role_of_factors(call);
+    AW_TRY(check_rank("x", x));
+    AW_TRY(aw_add_operand(&call->operands, "x", x, role, x->rank, AW_FLOATS));
+    AW_TRY(check_rank("weight", w));
+    AW_TRY(aw_add_weight(&call->operands, "weight", w, role, w->rank, x->dtype));
     p->batch = x->rank == 3 ? x->shape[0] : w->rank == 3 ? w->shape[0] : 1;
     p->m = x->shape[x->rank - 2];
     p->n = w->shape[w->rank - 2];
     p->k = x->shape[x->rank - 1];
     p->x = aw_matrices_of(x);
-    p->w = aw_matrices_of(w);
     if (w->rank == 3) {
         AW_TRY(aw_expect_size("weight", w, 0, p->batch, "B, from x"));
     }
-    return aw_expect_size("weight", w, w->rank - 1, p->k, "K, from x");
+    AW_TRY(aw_expect_size("weight", w, w->rank - 1, p->k, "K, from x"));
+    AW_TRY(
+        aw_add_scales(&call->operands, "weight_scales", &call->w_scales, role, "weight", w, p->n));
+    p->w = aw_weights_of(w, &call->w_scales);
+    return AW_OK;
 }
 
 static aw_status add_output(aw_call *call) {
@@ -61,6 +68,7 @@ aw_status aw_check_linear(const void *given, aw_call *call) {
     p->bias = desc.bias;
     call->x = desc.x;
     call->w = desc.weight;
+    call->w_scales = desc.weight_scales;
     call->y = desc.y;
     AW_TRY(add_factors(call));
     AW_TRY(add_output(call));

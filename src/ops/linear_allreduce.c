@@ -18,9 +18,10 @@ static int64_t elements_of(const aw_product *p) { return p->batch * p->m * p->n;
 /* From y's shape alone, so that the ranks agree whatever their strides and their K. */
 static aw_pieces cut(const aw_product *p, int64_t most_sums) {
     aw_extent size;
-    size.n = aw_min(p->n, most_sums);
-    size.m = aw_min(p->m, most_sums / size.n);
-    size.batch = aw_min(p->batch, most_sums / (size.m * size.n));
+    /* Whole bands, since any rank's weights may be int4. */
+    size.n = aw_min(p->n, aw_max(most_sums / AW_BAND_ROWS, 1) * AW_BAND_ROWS);
+    size.m = aw_min(p->m, aw_max(most_sums / size.n, 1));
+    size.batch = aw_min(p->batch, aw_max(most_sums / (size.m * size.n), 1));
     return (aw_pieces){size, aw_ceil_div(p->batch, size.batch) * aw_ceil_div(p->m, size.m) *
                                  aw_ceil_div(p->n, size.n)};
 }

@@ -1,7 +1,9 @@
 /* aw_moe: the whole block. */
 #include "base/descriptor.h"
+#include "base/elements.h"
 #include "internal.h"
 #include "ops/experts.h"
+#include "ops/weight_operands.h"
 
 #include <inttypes.h>
 
@@ -38,10 +40,25 @@ static aw_status add_shared_matrix(aw_call *call, const char *name, aw_tensor *m
         return AW_FAIL(AW_INVALID_ARGUMENT,
                        "%s is absent, but a shared expert needs all three of its matrices", name);
     }
-    AW_TRY(aw_add_operand(&call->operands, name, matrix, AW_INPUT, 2, AW_TYPE(p->dtype)));
+    AW_TRY(aw_add_weight(&call->operands, name, matrix, AW_INPUT, 2, p->dtype));
     AW_TRY(aw_expect_size(name, matrix, hidden_dimension, p->hidden, "H, from x"));
     return aw_expect_size(name, matrix, 1 - hidden_dimension, p->shared_width,
                           "S, from shared_gate_proj");
+}
+
+static aw_status add_shared_scales(aw_operands *operands, aw_problem *p) {
+    if (p->shared_up_proj.dtype != p->shared_gate_proj.dtype) {
+        return AW_FAIL(AW_INVALID_ARGUMENT,
+                       "shared_up_proj.dtype is %s, but must be %s, as shared_gate_proj's is",
+                       aw_dtype_name(p->shared_up_proj.dtype),
+                       aw_dtype_name(p->shared_gate_proj.dtype));
+    }
+    AW_TRY(aw_add_scales(operands, "shared_gate_proj_scales", &p->shared_gate_proj_scales, AW_INPUT,
+                         "shared_gate_proj", &p->shared_gate_proj, p->shared_width));
+    AW_TRY(aw_add_scales(operands, "shared_up_proj_scales", &p->shared_up_proj_scales, AW_INPUT,
+                         "shared_up_proj", &p->shared_up_proj, p->shared_width));
+    return aw_add_scales(operands, "shared_down_proj_scales", &p->shared_down_proj_scales, AW_INPUT,
+                         "shared_down_proj", &p->shared_down_proj, p->hidden);
 }
 
 static aw_status add_shared_expert(aw_call *call) {
@@ -53,6 +70,7 @@ static aw_status add_shared_expert(aw_call *call) {
         AW_TRY(add_shared_matrix(call, "shared_up_proj", &p->shared_up_proj, 1));
         AW_TRY(add_shared_matrix(call, "shared_down_proj", &p->shared_down_proj, 0));
     }
+    AW_TRY(add_shared_scales(&call->operands, p));
     if (!aw_is_given(&p->shared_gate)) {
         return AW_OK;
     }
@@ -116,6 +134,12 @@ static aw_status read_moe(const void *given, aw_call *call) {
         .shared_up_proj = desc.shared_up_proj,
         .shared_down_proj = desc.shared_down_proj,
         .shared_gate = desc.shared_gate,
+        .gate_up_scales = desc.gate_up_scales,
+        .up_scales = desc.up_scales,
+        .down_scales = desc.down_scales,
+        .shared_gate_proj_scales = desc.shared_gate_proj_scales,
+        .shared_up_proj_scales = desc.shared_up_proj_scales,
+        .shared_down_proj_scales = desc.shared_down_proj_scales,
     };
     AW_TRY(aw_add_expert_operands(call));
     AW_TRY(add_router(call));

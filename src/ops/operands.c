@@ -28,7 +28,7 @@ static text list_sizes(const int64_t *sizes, int rank) {
 static text list_types(unsigned types) {
     text result = {""};
     size_t length = 0;
-    for (int32_t dtype = AW_F32; dtype <= AW_I64; dtype++) {
+    for (int32_t dtype = AW_F32; dtype <= AW_INT4_G128; dtype++) {
         if (types & AW_TYPE(dtype)) {
             length +=
                 (size_t)snprintf(result.characters + length, sizeof result.characters - length,
@@ -38,7 +38,7 @@ static text list_types(unsigned types) {
     return result;
 }
 
-static aw_status check_form(const char *name, const aw_tensor *tensor, int rank, unsigned types) {
+aw_status aw_check_form(const char *name, const aw_tensor *tensor, int rank, unsigned types) {
     if (aw_dtype_bytes(tensor->dtype) == 0 || !(types & AW_TYPE(tensor->dtype))) {
         return AW_FAIL(AW_INVALID_ARGUMENT, "%s.dtype is %s (%d), but must be %s", name,
                        aw_dtype_name(tensor->dtype), tensor->dtype, list_types(types).characters);
@@ -189,7 +189,7 @@ static void settle_unused_strides(aw_tensor *tensor) {
 
 aw_status aw_add_operand(aw_operands *operands, const char *name, aw_tensor *tensor, aw_role role,
                          int rank, unsigned types) {
-    AW_TRY(check_form(name, tensor, rank, types));
+    AW_TRY(aw_check_form(name, tensor, rank, types));
     if (is_empty(tensor)) {
         return AW_OK;
     }

@@ -10,6 +10,7 @@
 #define AW_TYPE(dtype) (1U << (dtype))
 #define AW_FLOATS (AW_TYPE(AW_F32) | AW_TYPE(AW_F16) | AW_TYPE(AW_BF16))
 #define AW_INTEGERS (AW_TYPE(AW_I32) | AW_TYPE(AW_I64))
+#define AW_INT4_TYPES (AW_TYPE(AW_INT4_G32) | AW_TYPE(AW_INT4_G64) | AW_TYPE(AW_INT4_G128))
 
 typedef enum aw_role {
     AW_INPUT,
@@ -24,7 +25,7 @@ typedef struct aw_operand {
     int64_t span; /* bytes from the first element to the end of the last; above 0 */
 } aw_operand;
 
-enum { AW_MAX_OPERANDS = 12 };
+enum { AW_MAX_OPERANDS = 18 };
 
 /* The tensors of one call that hold elements. */
 typedef struct aw_operands {
@@ -37,6 +38,9 @@ typedef struct aw_operands {
  * tensor must outlive the list. */
 aw_status aw_add_operand(aw_operands *operands, const char *name, aw_tensor *tensor, aw_role role,
                          int rank, unsigned types);
+
+/* The first of those checks: the type and the rank, and that no size or stride is negative. */
+aw_status aw_check_form(const char *name, const aw_tensor *tensor, int rank, unsigned types);
 
 /* Refuses a well-formed view with elements that its `bytes` cannot hold, wherever its data is. */
 aw_status aw_check_extent(const char *name, const aw_tensor *tensor);

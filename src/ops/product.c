@@ -13,7 +13,9 @@ static bool rows_continue(const aw_matrices_view *view, int64_t rows) {
 
 /* A batch with one weight and evenly spaced rows is one product, which reads the weight once. */
 static void merge_batch(aw_product *p) {
-    if (p->batch == 1 || p->w.pointers || p->w.batch_stride != 0 || !rows_continue(&p->x, p->m) ||
+    const bool one_weight =
+        !p->w.pointers && p->w.batch_stride == 0 && p->w.scales.batch_stride == 0;
+    if (p->batch == 1 || !one_weight || !rows_continue(&p->x, p->m) ||
         !rows_continue(&p->y, p->m)) {
         return;
     }

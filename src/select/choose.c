@@ -4,11 +4,13 @@
 #include "base/pieces.h"
 #include "base/problem.h"
 #include "base/status.h"
+#include "base/weights.h"
 #include "internal.h"
 #include "select/tuning.h"
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 typedef struct candidate {
     const aw_kernel *kernel;
@@ -41,6 +43,11 @@ static description describe(const aw_problem *p) {
                  p->op == AW_OP_MOE ? "moe" : "experts", aw_dtype_name(p->dtype), p->tokens,
                  p->hidden, p->width, p->shared_width, p->experts, p->global_experts, p->top_k);
     }
+    if (aw_has_quantised_weights(p)) {
+        const size_t length = strlen(result.text);
+        snprintf(result.text + length, sizeof result.text - length, " weights=%s",
+                 aw_dtype_name(aw_weight_dtype(p)));
+    }
     return result;
 }
 
@@ -59,7 +66,7 @@ int64_t aw_workspace_for_tokens(const aw_kernel *kernel, const aw_facts *facts,
 
 static candidate assess(const aw_kernel *kernel, const aw_facts *facts, const aw_problem *problem,
                         const aw_policy *policy) {
-    candidate result = {.kernel = kernel, .refusal = kernel->refusal(facts, problem)};
+    candidate result = {.kernel = kernel, .refusal = aw_refusal_of(kernel, facts, problem)};
     if (result.refusal) {
         return result;
     }

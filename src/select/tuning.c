@@ -3,6 +3,7 @@
 #include "base/elements.h"
 #include "base/sizes.h"
 #include "base/status.h"
+#include "base/weights.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -56,6 +57,11 @@ aw_tuning_key aw_problem_key(const aw_problem *problem, int64_t *tokens) {
                  problem->op == AW_OP_MOE ? "moe" : "experts", dtype, problem->hidden,
                  problem->width, problem->shared_width, problem->experts, problem->global_experts,
                  problem->top_k);
+    }
+    const size_t length = strlen(key.text);
+    if (length > 0 && aw_has_quantised_weights(problem)) {
+        snprintf(key.text + length, sizeof key.text - length, "/%s",
+                 aw_dtype_name(aw_weight_dtype(problem)));
     }
     return key;
 }

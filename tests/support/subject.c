@@ -147,7 +147,8 @@ static bool is_for_another_gpu(const aw_kernel *kernel, const aw_facts *facts) {
 static const char *missing_instructions(const aw_kernel *kernel, const aw_facts *facts) {
     const test_case plain = case_plain(AW_OP_EXPERTS, AW_BF16);
     const aw_problem problem = trial_problem(&plain);
-    return kernel && strstr(kernel->name, "_cpu_avx") ? kernel->refusal(facts, &problem) : NULL;
+    return kernel && strstr(kernel->name, "_cpu_avx") ? aw_refusal_of(kernel, facts, &problem)
+                                                      : NULL;
 }
 
 static double seconds_now(void) {
