@@ -14,8 +14,8 @@ typedef struct check_options {
     int64_t max_tokens;
     int64_t threads; /* 0: the processors online, up to 16 */
     /* Optional, for weights that live on a device. It is called once for each expert that the
-     * checked tokens use, on the calling thread, and must fill that expert's part of gate_up and
-     * down. The other parts are never read, so they may be untouched memory. */
+     * checked tokens use, on the calling thread, and must fill that expert's part of gate_up, down
+     * and their scales. The other parts are never read, so they may be untouched memory. */
     aw_status (*fetch_expert)(void *user, int64_t expert);
     void *user;
 } check_options;

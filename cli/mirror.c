@@ -45,9 +45,10 @@ aw_status mirror_fetch_expert(void *mirror, int64_t expert) {
         return AW_OK;
     }
     const block_layout *layout = self->source.layout;
-    const int64_t matrix = expert_bytes(layout) / 3;
-    AW_TRY(fetch(self, layout->offsets[PART_GATE_UP] + expert * 2 * matrix, 2 * matrix));
-    AW_TRY(fetch(self, layout->offsets[PART_DOWN] + expert * matrix, matrix));
+    for (int part = 0; part < PART_ROUTER; part++) {
+        const int64_t bytes = layout->parts[part].bytes / layout->shape.experts;
+        AW_TRY(fetch(self, layout->offsets[part] + expert * bytes, bytes));
+    }
     self->fetched[expert] = true;
     return AW_OK;
 }

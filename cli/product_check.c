@@ -3,8 +3,10 @@
 #include "check_report.h"
 #include "product_reference.h"
 #include "random.h"
+#include "weight_value.h"
 
 #include "base/elements.h"
+#include "base/formats.h"
 #include "base/sizes.h"
 #include "base/status.h"
 
@@ -19,14 +21,14 @@ typedef struct source {
 
 typedef struct job {
     product_check_options options;
-    source x, w, y, old_y, bias, offsets;
+    source x, w, scales, y, old_y, bias, offsets;
     reference_epilogue epilogue;
     bool allow_tf32;
-    int64_t k, columns;         /* columns: those compared */
-    int64_t *column_of;         /* [columns] */
-    float *x_row, *w_rows;      /* [k] and [columns, k] */
-    float *actual, *old, *adds; /* [N] each */
-    int64_t loaded_matrix;      /* the one in w_rows */
+    int64_t k, columns;          /* columns: those compared */
+    int64_t *column_of;          /* [columns] */
+    double *x_row, *w_rows;      /* [k] and [columns, k] */
+    double *actual, *old, *adds; /* [N] each */
+    int64_t loaded_matrix;       /* the one in w_rows */
     double error_squares, expected_squares;
     check_report *report;
 } job;
@@ -78,7 +80,7 @@ static aw_status reach_row(const job *work, source *from, int64_t matrix, int64_
 
 /* An absent tensor leaves the values as they are. */
 static aw_status read_row(const job *work, source *from, int64_t matrix, int64_t index,
-                          float *values) {
+                          double *values) {
     const aw_tensor *view = &from->view;
     if (view->dtype == AW_DTYPE_NONE || view->shape[2] == 0) {
         return AW_OK;
@@ -91,6 +93,26 @@ static aw_status read_row(const job *work, source *from, int64_t matrix, int64_t
     }
     free(temporary);
     return status;
+}
+
+/* A quantised row is not one run of bytes, so its whole tensor is brought over. */
+static aw_status bring_to_host(const job *work, source *from) {
+    if (work->options.context && !from->copy && from->view.dtype != AW_DTYPE_NONE) {
+        AW_TRY(copy_bytes(work, from->view.data, weight_bytes(&from->view), &from->copy));
+        from->view.data = from->copy;
+    }
+    return AW_OK;
+}
+
+static aw_status read_weights(job *work, int64_t matrix, int64_t index, double *values) {
+    if (work->k > 0 && AW_IS_QUANTISED(work->w.view.dtype)) {
+        AW_TRY(bring_to_host(work, &work->w));
+        AW_TRY(bring_to_host(work, &work->scales));
+        weight_row(&work->w.view, &work->scales.view, work->w.view.shape[0] > 1 ? matrix : 0, index,
+                   values);
+        return AW_OK;
+    }
+    return read_row(work, &work->w, matrix, index, values);
 }
 
 static int64_t sample_count(const job *work, int64_t lines) {
@@ -109,7 +131,7 @@ static int64_t sampled_line(int64_t sample, int64_t samples, int64_t lines) {
 
 static aw_status compare_row(job *work, int64_t matrix, int64_t weight, int64_t row) {
     for (int64_t j = 0; weight != work->loaded_matrix && j < work->columns; j++) {
-        AW_TRY(read_row(work, &work->w, weight, work->column_of[j], work->w_rows + j * work->k));
+        AW_TRY(read_weights(work, weight, work->column_of[j], work->w_rows + j * work->k));
     }
     work->loaded_matrix = weight;
     AW_TRY(read_row(work, &work->x, matrix, row, work->x_row));
@@ -138,10 +160,11 @@ static aw_status compare_dense(job *work) {
     const int64_t m = work->y.view.shape[1];
     const int64_t lines = work->y.view.shape[0] * m;
     const int64_t samples = sample_count(work, lines);
+    const bool is_shared = work->w.view.stride[0] == 0 && work->scales.view.stride[0] == 0;
     AW_TRY(read_row(work, &work->bias, 0, 0, work->adds));
     for (int64_t i = 0; i < samples; i++) {
         const int64_t line = sampled_line(i, samples, lines);
-        AW_TRY(compare_row(work, line / m, work->w.view.stride[0] ? line / m : 0, line % m));
+        AW_TRY(compare_row(work, line / m, is_shared ? 0 : line / m, line % m));
     }
     return AW_OK;
 }
@@ -190,32 +213,32 @@ static aw_status run(job *work, aw_status (*compare)(job *), check_report *repor
     work->loaded_matrix = -1;
     work->report = report;
     *report = (check_report){0};
-    float *floats = calloc((size_t)((1 + work->columns) * k + 3 * n + 1), sizeof *floats);
+    double *values = calloc((size_t)((1 + work->columns) * k + 3 * n + 1), sizeof *values);
     int64_t *column_of = calloc((size_t)work->columns + 1, sizeof *column_of);
     aw_status status = AW_OK;
-    if (!floats || !column_of) {
+    if (!values || !column_of) {
         status = AW_FAIL(AW_OUT_OF_MEMORY, "not enough memory to check the product");
     } else if (n > 0) {
         for (int64_t j = 0; j < work->columns; j++) {
             column_of[j] = sampled_line(j, work->columns, n);
         }
         work->column_of = column_of;
-        work->actual = floats;
-        work->old = floats + n;
-        work->adds = floats + 2 * n;
-        work->x_row = floats + 3 * n;
+        work->actual = values;
+        work->old = values + n;
+        work->adds = values + 2 * n;
+        work->x_row = values + 3 * n;
         work->w_rows = work->x_row + k;
         status = compare(work);
     }
     report->passed = status == AW_OK && report->wrong == 0;
     report->relative_rms =
         work->error_squares == 0 ? 0 : sqrt(work->error_squares / work->expected_squares);
-    source *const sources[] = {&work->x,     &work->w,    &work->y,
+    source *const sources[] = {&work->x,     &work->w,    &work->scales, &work->y,
                                &work->old_y, &work->bias, &work->offsets};
     for (size_t i = 0; i < sizeof sources / sizeof sources[0]; i++) {
         free(sources[i]->copy);
     }
-    free(floats);
+    free(values);
     free(column_of);
     return status;
 }
@@ -233,6 +256,7 @@ aw_status check_linear(const aw_linear_desc *desc, const product_check_options *
     if (work.epilogue.alpha != 0) {
         work.x = source_of(desc->x);
         work.w = source_of(desc->weight);
+        work.scales = source_of(desc->weight_scales);
     }
     if (work.epilogue.beta != 0) {
         if (!work.options.old_y) {
@@ -251,6 +275,7 @@ aw_status check_grouped(const aw_grouped_desc *desc, const product_check_options
         .options = options ? *options : (product_check_options){0},
         .x = source_of(desc->x),
         .w = source_of(desc->weight),
+        .scales = source_of(desc->weight_scales),
         .y = source_of(desc->y),
         .offsets = source_of(desc->offsets),
         .epilogue = {.alpha = 1, .dtype = desc->y.dtype},

@@ -2,11 +2,11 @@
 
 #include "base/sizes.h"
 
-bounded reference_sum(const float *x, const float *w, int64_t k, int32_t dtype, bool allow_tf32) {
+bounded reference_sum(const double *x, const double *w, int64_t k, int32_t dtype, bool allow_tf32) {
     double total = 0;
     double squares = 0;
     for (int64_t i = 0; i < k; i++) {
-        const double term = (double)x[i] * w[i];
+        const double term = x[i] * w[i];
         total += term;
         squares += term * term;
     }

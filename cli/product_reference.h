@@ -9,8 +9,8 @@
 
 #include <stdbool.h>
 
-/* x . w, for values that the kernel is given in `dtype`. */
-bounded reference_sum(const float *x, const float *w, int64_t k, int32_t dtype, bool allow_tf32);
+/* x . w, where the kernel is given x in `dtype`. */
+bounded reference_sum(const double *x, const double *w, int64_t k, int32_t dtype, bool allow_tf32);
 
 /* What happens to every sum of a call. */
 typedef struct reference_epilogue {

@@ -1,25 +1,43 @@
 #include "reference.h"
 
 #include "view.h"
+#include "weight_value.h"
 
 #include "base/sizes.h"
 
 #include <stdlib.h>
 
+/* A run of rows of one matrix. */
+typedef struct factor {
+    aw_tensor weight;
+    const aw_tensor *scales;
+    int64_t matrix, first_row;
+    int32_t dtype; /* of x, in which the products are made */
+} factor;
+
 typedef struct expert {
-    aw_tensor gate, up, down; /* [I, H], [I, H] and [H, I] */
+    factor gate, up, down; /* [I, H], [I, H] and [H, I] */
 } expert;
 
-/* Rows first..first+rows-1 of one matrix of a stack. */
-static aw_tensor matrix_of(const aw_tensor *stack, int64_t index, int64_t first, int64_t rows) {
-    return (aw_tensor){
-        .data =
-            (char *)stack->data + view_offset(stack, index, first) * aw_dtype_bytes(stack->dtype),
-        .dtype = stack->dtype,
-        .rank = 2,
-        .shape = {rows, stack->shape[2]},
-        .stride = {stack->stride[1], stack->stride[2]},
-    };
+static factor factor_of(const aw_moe_desc *block, const aw_tensor *weight, const aw_tensor *scales,
+                        int64_t matrix) {
+    return (factor){*weight, scales, matrix, 0, block->x.dtype};
+}
+
+static factor up_of(const aw_moe_desc *block, int64_t matrix) {
+    const int64_t width = block->down.shape[2];
+    factor up = factor_of(block, &block->gate_up, &block->gate_up_scales, matrix);
+    if (view_is_present(&block->up_scales)) { /* its blocks count from its own first row */
+        up.weight.data = (char *)up.weight.data + width * up.weight.stride[1];
+        up.scales = &block->up_scales;
+    } else {
+        up.first_row = width;
+    }
+    return up;
+}
+
+static int64_t depth_of(const factor *matrix) {
+    return matrix->weight.shape[matrix->weight.rank - 1];
 }
 
 static bounded *token_of(const aw_tensor *x, int64_t token) {
@@ -31,22 +49,29 @@ static bounded *token_of(const aw_tensor *x, int64_t token) {
 }
 
 /* One row of a matrix times a vector, whose elements' errors count as independent. */
-static bounded dot(const aw_tensor *matrix, int64_t row, const bounded *vector) {
+static bounded dot(const factor *matrix, int64_t row, const bounded *vector) {
+    enum { RUN = 128 };
+    const int64_t depth = depth_of(matrix);
     double total = 0;
     double squares = 0;
     double error_squares = 0;
-    for (int64_t i = 0; i < matrix->shape[1]; i++) {
-        const double factor = view_real(matrix, row, i);
-        const double term = factor * vector[i].value;
-        const double error = factor * vector[i].tolerance;
-        total += term;
-        squares += term * term;
-        error_squares += error * error;
+    for (int64_t first = 0; first < depth; first += RUN) {
+        const int64_t count = aw_min(RUN, depth - first);
+        double weights[RUN];
+        weight_values(&matrix->weight, matrix->scales, matrix->matrix, matrix->first_row + row,
+                      first, count, weights);
+        for (int64_t i = 0; i < count; i++) {
+            const double term = weights[i] * vector[first + i].value;
+            const double error = weights[i] * vector[first + i].tolerance;
+            total += term;
+            squares += term * term;
+            error_squares += error * error;
+        }
     }
     /* Few errors cannot reach the spread: at worst they add up to sqrt(n) times their root. */
-    const double spread = fmin(TOLERANCE_SPREAD, sqrt((double)matrix->shape[1]));
+    const double spread = fmin(TOLERANCE_SPREAD, sqrt((double)depth));
     return (bounded){total, spread * sqrt(error_squares) +
-                                tolerance_of_sum(matrix->dtype, matrix->shape[1], total, squares)};
+                                tolerance_of_sum(matrix->dtype, depth, total, squares)};
 }
 
 static bounded sigmoid(bounded z) {
@@ -60,7 +85,7 @@ static bounded sigmoid(bounded z) {
 static bool add_expert(const expert *matrices, const bounded *x, bounded weight, int64_t routes,
                        bounded *y) {
     const int32_t dtype = matrices->down.dtype;
-    const int64_t width = matrices->gate.shape[0];
+    const int64_t width = depth_of(&matrices->down);
     bounded *activations = calloc((size_t)width + 1, sizeof *activations);
     if (!activations) {
         return false;
@@ -70,7 +95,7 @@ static bool add_expert(const expert *matrices, const bounded *x, bounded weight,
         const bounded silu = bounded_product(gate, sigmoid(gate));
         activations[i] = bounded_rounded(dtype, bounded_product(silu, dot(&matrices->up, i, x)));
     }
-    for (int64_t h = 0; h < matrices->down.shape[0]; h++) {
+    for (int64_t h = 0; h < depth_of(&matrices->gate); h++) {
         const bounded output = dot(&matrices->down, h, activations);
         const bounded rounded_first = bounded_product(weight, bounded_rounded(dtype, output));
         const bounded rounded_last = bounded_rounded(dtype, bounded_product(weight, output));
@@ -87,8 +112,9 @@ bool reference_logits(const aw_moe_desc *block, int64_t token, bounded *logits) 
     if (!x) {
         return false;
     }
+    const factor router = factor_of(block, &block->router, NULL, 0);
     for (int64_t id = 0; id < block->router.shape[0]; id++) {
-        logits[id] = dot(&block->router, id, x);
+        logits[id] = dot(&router, id, x);
     }
     free(x);
     return true;
@@ -163,18 +189,20 @@ bool reference_experts(const aw_moe_desc *block, int64_t token, const int64_t *i
     for (int64_t j = 0; done && width > 0 && j < block->top_k; j++) {
         const int64_t e = reference_expert_of(block, ids[j]);
         if (e >= 0) {
-            const expert routed = {matrix_of(&block->gate_up, e, 0, width),
-                                   matrix_of(&block->gate_up, e, width, width),
-                                   matrix_of(&block->down, e, 0, hidden)};
+            const expert routed = {factor_of(block, &block->gate_up, &block->gate_up_scales, e),
+                                   up_of(block, e),
+                                   factor_of(block, &block->down, &block->down_scales, e)};
             done = add_expert(&routed, x, weights[j], routes, y);
         }
     }
     if (done && view_is_present(&block->shared_down_proj)) {
-        const expert shared = {block->shared_gate_proj, block->shared_up_proj,
-                               block->shared_down_proj};
-        const bounded weight = view_is_present(&block->shared_gate)
-                                   ? sigmoid(dot(&block->shared_gate, 0, x))
-                                   : (bounded){1, 0};
+        const expert shared = {
+            factor_of(block, &block->shared_gate_proj, &block->shared_gate_proj_scales, 0),
+            factor_of(block, &block->shared_up_proj, &block->shared_up_proj_scales, 0),
+            factor_of(block, &block->shared_down_proj, &block->shared_down_proj_scales, 0)};
+        const factor gate = factor_of(block, &block->shared_gate, NULL, 0);
+        const bounded weight =
+            view_is_present(&block->shared_gate) ? sigmoid(dot(&gate, 0, x)) : (bounded){1, 0};
         done = add_expert(&shared, x, weight, routes, y);
     }
     free(x);

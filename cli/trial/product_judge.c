@@ -17,7 +17,7 @@ typedef struct row_set {
     aw_tensor view;
     int32_t *kind_of; /* [matrices, rows] */
     int64_t kinds;
-    float *values; /* [kinds, K] */
+    double *values; /* [kinds, K] */
 } row_set;
 
 /* Which elements are wrong. */
@@ -72,7 +72,7 @@ static row_set find_distinct_rows(const trial *call, role which, int64_t k) {
         starts[kind] = start;
         set.kind_of[row] = kind;
     }
-    set.values = allocate_or_stop(set.kinds * k * (int64_t)sizeof(float));
+    set.values = allocate_or_stop(set.kinds * k * (int64_t)sizeof(double));
     for (int64_t kind = 0; kind < set.kinds; kind++) {
         for (int64_t i = 0; i < k; i++) {
             set.values[kind * k + i] =
