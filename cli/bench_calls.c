@@ -4,6 +4,7 @@
 #include "check.h"
 
 #include "base/elements.h"
+#include "base/formats.h"
 #include "base/sizes.h"
 #include "base/status.h"
 
@@ -64,17 +65,6 @@ static aw_moe_desc describe(const bench_calls *calls, char *set, operands at) {
     return block;
 }
 
-static aw_experts_desc experts_of(const aw_moe_desc *block) {
-    return (aw_experts_desc){.struct_size = sizeof(aw_experts_desc),
-                             .x = block->x,
-                             .gate_up = block->gate_up,
-                             .down = block->down,
-                             .ids = block->ids,
-                             .weights = block->weights,
-                             .y = block->y,
-                             .constant_weights = block->constant_weights};
-}
-
 /* The last call, which is the one checked, takes set 0, which is the one on the host. */
 static aw_moe_desc describe_turn(const bench_calls *calls, int64_t call, bool report_ids) {
     const bench_weights *weights = calls->weights;
@@ -100,12 +90,9 @@ static void count_bytes(bench_calls *calls) {
 }
 
 double bench_calls_flops(const bench_calls *calls) {
-    const bench_weights *weights = calls->weights;
-    const int64_t common = calls->op == AW_OP_MOE ? common_bytes(&weights->layout) : 0;
-    const int64_t bytes_a_token =
-        weights->layout.shape.top_k * expert_bytes(&weights->layout) + common;
-    return 2.0 * (double)calls->tokens * (double)bytes_a_token /
-           (double)weights->layout.element_bytes;
+    const block_shape *shape = &calls->weights->layout.shape;
+    return 2 * (double)calls->tokens *
+           (calls->op == AW_OP_MOE ? token_products(shape) : routed_products(shape));
 }
 
 static aw_status fill_matrices(const bench_calls *calls, char *first, float deviation) {
@@ -294,7 +281,10 @@ bench_problem bench_calls_problem(bench_calls *calls) {
         .enqueue = enqueue_timed,
         .check = check,
     };
-    snprintf(problem.label.text, sizeof problem.label.text, "%s %.64s at T = %" PRId64,
-             bench_calls_op(calls), bench_calls_shape(calls).text, calls->tokens);
+    const int32_t stored = weights->layout.parts[PART_GATE_UP].dtype;
+    snprintf(problem.label.text, sizeof problem.label.text, "%s%s%s %.64s at T = %" PRId64,
+             AW_IS_QUANTISED(stored) ? aw_dtype_name(stored) : "",
+             AW_IS_QUANTISED(stored) ? " " : "", bench_calls_op(calls),
+             bench_calls_shape(calls).text, calls->tokens);
     return problem;
 }

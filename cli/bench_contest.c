@@ -22,6 +22,8 @@ typedef struct race {
     bench_contest *contest;
     lane lanes[BENCH_MAX_ENTRANTS];
     int count;
+    bench_reads reads;
+    aw_recording *floor; /* NULL if no lane started */
 } race;
 
 bench_verdict bench_verdict_of(const check_report *report) {
@@ -125,54 +127,87 @@ static aw_status admit(race *self, bench_entrant *entrant) {
     return AW_OK;
 }
 
-static aw_status time_lanes(race *self) {
+static aw_status open_race(race *self) {
     const bench_device *device = self->problem->device;
     bench_contest *contest = self->contest;
-    aw_recording *recordings[BENCH_MAX_ENTRANTS + 1];
-    const aw_kernel *kernels[BENCH_MAX_ENTRANTS];
-    int count = 0;
+    int64_t bytes = 0;
+    if (resolve(self->problem, &(bench_entrant){0}, &contest->chosen, &bytes) != AW_OK) {
+        contest->chosen = NULL;
+    }
+    bool started = false;
+    for (int i = 0; i < contest->count; i++) {
+        AW_TRY(admit(self, &contest->entrants[i]));
+        started |= contest->entrants[i].kernel != NULL;
+    }
+    self->reads = self->problem->reads;
+    return started ? aw_record(device->context, device->stream, bench_enqueue_reads, &self->reads,
+                               &self->floor)
+                   : AW_OK;
+}
+
+static void close_race(const race *self) {
+    aw_recording_destroy(self->floor);
     for (int i = 0; i < self->count; i++) {
-        recordings[count] = self->lanes[i].recording;
-        kernels[count] = self->lanes[i].kernel;
-        count += recordings[count] != NULL;
+        aw_recording_destroy(self->lanes[i].recording);
+        bench_free(self->problem->device, self->lanes[i].workspace.memory);
+    }
+}
+
+static void credit(const race *self, const aw_recording *recording, double microseconds) {
+    bench_contest *contest = self->contest;
+    const double a_call = microseconds / (double)self->reads.count;
+    if (recording == self->floor) {
+        contest->read_microseconds = a_call;
+    }
+    for (const lane *timed = self->lanes; timed < self->lanes + self->count; timed++) {
+        for (int i = 0; i < contest->count && timed->recording == recording; i++) {
+            if (contest->entrants[i].kernel == timed->kernel) {
+                contest->entrants[i].microseconds = a_call;
+            }
+        }
+    }
+}
+
+static aw_status time_races(const race *races, int race_count) {
+    enum { MOST = FORMAT_COUNT * (BENCH_MAX_ENTRANTS + 1) };
+    aw_recording *recordings[MOST];
+    int count = 0;
+    for (const race *self = races; self < races + race_count; self++) {
+        for (int i = 0; i <= self->count; i++) {
+            recordings[count] = i < self->count ? self->lanes[i].recording : self->floor;
+            count += recordings[count] != NULL;
+        }
     }
     if (count == 0) {
         return AW_OK;
     }
-    bench_reads reads = self->problem->reads;
-    AW_TRY(aw_record(device->context, device->stream, bench_enqueue_reads, &reads,
-                     &recordings[count]));
-    double medians[BENCH_MAX_ENTRANTS + 1];
-    const aw_status status = bench_time(recordings, count + 1, contest->replays, medians);
-    aw_recording_destroy(recordings[count]);
-    AW_TRY(status);
-    contest->read_microseconds = medians[count] / (double)reads.count;
-    for (int i = 0; i < count; i++) {
-        for (int j = 0; j < contest->count; j++) {
-            if (contest->entrants[j].kernel == kernels[i]) {
-                contest->entrants[j].microseconds = medians[i] / (double)reads.count;
-            }
+    double medians[MOST];
+    AW_TRY(bench_time(recordings, count, races->contest->replays, medians));
+    for (const race *self = races; self < races + race_count; self++) {
+        for (int i = 0; i < count; i++) {
+            credit(self, recordings[i], medians[i]);
         }
     }
     return AW_OK;
 }
 
-aw_status bench_run_contest(const bench_problem *problem, bench_contest *contest) {
-    race self = {.problem = problem, .contest = contest};
-    int64_t bytes = 0;
-    if (resolve(problem, &(bench_entrant){0}, &contest->chosen, &bytes) != AW_OK) {
-        contest->chosen = NULL;
-    }
+aw_status bench_run_contests(const bench_problem *problems, bench_contest *contests, int count) {
+    race races[FORMAT_COUNT];
     aw_status status = AW_OK;
-    for (int i = 0; i < contest->count && status == AW_OK; i++) {
-        status = admit(&self, &contest->entrants[i]);
+    int opened = 0;
+    for (; opened < count && status == AW_OK; opened++) {
+        races[opened] = (race){.problem = &problems[opened], .contest = &contests[opened]};
+        status = open_race(&races[opened]);
     }
     if (status == AW_OK) {
-        status = time_lanes(&self);
+        status = time_races(races, count);
     }
-    for (int i = 0; i < self.count; i++) {
-        aw_recording_destroy(self.lanes[i].recording);
-        bench_free(problem->device, self.lanes[i].workspace.memory);
+    for (int i = 0; i < opened; i++) {
+        close_race(&races[i]);
     }
     return status;
+}
+
+aw_status bench_run_contest(const bench_problem *problem, bench_contest *contest) {
+    return bench_run_contests(problem, contest, 1);
 }

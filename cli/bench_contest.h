@@ -5,6 +5,7 @@
 
 #include "bench_reads.h"
 #include "check.h"
+#include "weight_format.h"
 
 enum { BENCH_MAX_LIST = 64, BENCH_MAX_ENTRANTS = BENCH_MAX_LIST + 3 };
 
@@ -66,5 +67,8 @@ typedef struct bench_contest {
 
 /* The status is for what stops the whole contest. */
 aw_status bench_run_contest(const bench_problem *problem, bench_contest *contest);
+
+/* Up to FORMAT_COUNT contests on one device, whose kernels and floors all take turns. */
+aw_status bench_run_contests(const bench_problem *problems, bench_contest *contests, int count);
 
 #endif

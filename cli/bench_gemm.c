@@ -33,31 +33,48 @@ static const bench_entrant *enter(bench_contest *contest, bench_entrant entrant)
 static aw_status time_product(void *user, const product_shape *shape, gemm_class class) {
     suite *self = user;
     const bench_options *options = self->report.options;
-    bench_contest contest = bench_contest_of(options);
+    /* The vendor's rows cannot take quantised weights, so they then have a contest of their own. */
+    const int wanted = shape->format && self->report.with_cublas ? 2 : 1;
+    product_shape shapes[2] = {*shape, *shape};
+    shapes[1].format = AW_DTYPE_NONE;
+    bench_contest contests[2] = {bench_contest_of(options), bench_contest_of(options)};
+    contests[1].count = 0;
     gemm_result result = {.shape = shape,
                           .class = class,
-                          .contest = &contest,
+                          .contest = &contests[0],
                           .arithmetic_rate = arithmetic_rate(self, shape->dtype)};
     if (self->report.with_cublas) {
-        result.cublas = enter(&contest, (bench_entrant){.forced = &aw_dense_cublas});
+        bench_contest *peers = &contests[wanted - 1];
+        result.cublas = enter(peers, (bench_entrant){.forced = &aw_dense_cublas});
         result.cublaslt =
-            enter(&contest, (bench_entrant){.forced = &aw_dense_cublaslt, .quiet = true});
+            enter(peers, (bench_entrant){.forced = &aw_dense_cublaslt, .quiet = true});
         /* Beside named kernels, the library's choice would only lengthen the run. */
-        result.dispatch =
-            options->kernels_given ? NULL : enter(&contest, (bench_entrant){.vendor = true});
+        if (!options->kernels_given && !shape->format) {
+            result.dispatch = enter(peers, (bench_entrant){.vendor = true});
+        }
     }
-    bench_products calls;
-    aw_status status =
-        bench_products_create(self->device, shape, options->constant_weights, &calls);
-    if (status == AW_OK) {
-        const bench_problem problem = bench_products_problem(&calls);
-        status = bench_run_contest(&problem, &contest);
+    bench_products calls[2];
+    bench_problem problems[2];
+    aw_status status = AW_OK;
+    int count = 0;
+    for (; count < wanted && status == AW_OK; count++) {
+        status = bench_products_create(self->device, &shapes[count], options->constant_weights,
+                                       &calls[count]);
+        if (status == AW_OK) {
+            problems[count] = bench_products_problem(&calls[count]);
+        }
     }
     if (status == AW_OK) {
-        result.calls = calls.count;
+        status = bench_run_contests(problems, contests, count);
+    }
+    if (status == AW_OK) {
+        result.calls = calls[0].count;
+        self->report.faults += contests[1].faults;
         gemm_report_result(&self->report, &result);
     }
-    bench_products_destroy(&calls);
+    for (int i = 0; i < count; i++) {
+        bench_products_destroy(&calls[i]);
+    }
     return status;
 }
 

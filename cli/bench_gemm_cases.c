@@ -46,8 +46,13 @@ static aw_status visit_matrix(const tour *self, bench_matrix matrix, int usual_c
     const unsigned layouts = options->layouts ? options->layouts : 1U << LAYOUT_NT;
     for (product_layout layout = 0; layout < LAYOUT_NAMES; layout++) {
         for (int i = 0; i < count && (layouts >> layout & 1); i++) {
-            const product_shape shape = {options->dtype, layout,   options->batch,
-                                         rows[i],        matrix.n, matrix.k};
+            const product_shape shape = {options->dtype,
+                                         layout,
+                                         options->batch,
+                                         rows[i],
+                                         matrix.n,
+                                         matrix.k,
+                                         options->formats.formats[0]};
             AW_TRY(offer(self, shape, class_of_rows(rows[i])));
         }
     }
@@ -82,16 +87,18 @@ static aw_status visit_the_rest(const tour *self) {
     for (int t = 0; t < LENGTH(dtypes); t++) {
         for (int i = 0; i < LENGTH(sides) && (!self->options->dtype_given || dtypes[t] == dtype);
              i++) {
-            const product_shape square = {dtypes[t], LAYOUT_NT, 1, sides[i], sides[i], sides[i]};
+            const product_shape square = {dtypes[t], LAYOUT_NT, 1,
+                                          sides[i],  sides[i],  .k = sides[i]};
             AW_TRY(offer(self, square, class_of_square(dtypes[t], sides[i])));
         }
     }
     for (product_layout layout = LAYOUT_NT + 1; layout < LAYOUT_NAMES; layout++) {
-        AW_TRY(offer(self, (product_shape){dtype, layout, 1, SIDE, SIDE, SIDE}, GEMM_TRANSPOSED));
-        AW_TRY(offer(self, (product_shape){dtype, layout, 1, 1, SIDE, SIDE}, GEMM_TRANSPOSED));
+        AW_TRY(
+            offer(self, (product_shape){dtype, layout, 1, SIDE, SIDE, .k = SIDE}, GEMM_TRANSPOSED));
+        AW_TRY(offer(self, (product_shape){dtype, layout, 1, 1, SIDE, .k = SIDE}, GEMM_TRANSPOSED));
     }
-    AW_TRY(offer(self, (product_shape){dtype, LAYOUT_NT, 64, 512, 512, 128}, GEMM_BATCHED));
-    return offer(self, (product_shape){dtype, LAYOUT_NT, 1024, 64, 64, 64}, GEMM_BATCHED);
+    AW_TRY(offer(self, (product_shape){dtype, LAYOUT_NT, 64, 512, 512, .k = 128}, GEMM_BATCHED));
+    return offer(self, (product_shape){dtype, LAYOUT_NT, 1024, 64, 64, .k = 64}, GEMM_BATCHED);
 }
 
 aw_status visit_gemm_cases(const bench_options *options, bool on_gpu, gemm_visitor visit,
@@ -99,7 +106,7 @@ aw_status visit_gemm_cases(const bench_options *options, bool on_gpu, gemm_visit
     const tour self = {options, on_gpu, visit, user};
     AW_TRY(visit_layers(&self));
     const bool layers_alone = options->matrix_count > 0 || options->token_count > 0 ||
-                              options->layouts || options->batch > 1;
+                              options->layouts || options->batch > 1 || options->formats.formats[0];
     /* A CPU would take minutes over the rest, so there it must be asked for. */
     return layers_alone || (!on_gpu && !options->classes) ? AW_OK : visit_the_rest(&self);
 }

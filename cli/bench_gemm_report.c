@@ -3,6 +3,8 @@
 #include "bench_output.h"
 #include "options.h"
 
+#include "base/elements.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -32,6 +34,10 @@ gemm_report gemm_report_begin(const bench_options *options, const bench_device *
                "and dispatch the same for the choice with the vendor's rows enabled.\n",
                version);
     }
+    if (options->formats.formats[0]) {
+        printf("Our kernels' weights are %s. The peer's stay %s.\n",
+               aw_dtype_name(options->formats.formats[0]), dtype_label(options->dtype));
+    }
     if (options->kernel_count > 1) {
         printf("* marks the kernel that the library chooses.\n");
     }
@@ -41,13 +47,8 @@ gemm_report gemm_report_begin(const bench_options *options, const bench_device *
     return report;
 }
 
-/* NaN, which spreads to every figure made from it, unless the entrant ran and was right. */
-static double right_time(const bench_entrant *entrant) {
-    return entrant && entrant->kernel && entrant->verdict.passed ? entrant->microseconds : NAN;
-}
-
 static double peer_time(const gemm_result *result) {
-    return fmin(right_time(result->cublas), right_time(result->cublaslt));
+    return fmin(bench_right_time(result->cublas), bench_right_time(result->cublaslt));
 }
 
 static double arithmetic_time(const gemm_result *result) {
@@ -68,13 +69,17 @@ static json_t *shape_json(const product_shape *s) {
 static json_t *row_json(const gemm_result *result, const bench_entrant *row) {
     const aw_kernel *dispatched = result->dispatch ? result->dispatch->kernel : NULL;
     const bench_field fields[] = {
+        {"format",
+         json_string(aw_dtype_name(weight_dtype(result->shape->format, result->shape->dtype)))},
+        {"cublas_format",
+         result->cublas ? json_string(dtype_label(result->shape->dtype)) : json_null()},
         {"class", json_string(gemm_class_names[result->class])},
-        {"cublas_us", bench_real(right_time(result->cublas))},
-        {"cublaslt_us", bench_real(right_time(result->cublaslt))},
-        {"speed", bench_real(peer_time(result) / right_time(row))},
+        {"cublas_us", bench_real(bench_right_time(result->cublas))},
+        {"cublaslt_us", bench_real(bench_right_time(result->cublaslt))},
+        {"speed", bench_real(peer_time(result) / bench_right_time(row))},
         {"dispatch_kernel", dispatched ? json_string(dispatched->name) : json_null()},
-        {"dispatch_us", bench_real(right_time(result->dispatch))},
-        {"dispatch_speed", bench_real(peer_time(result) / right_time(result->dispatch))},
+        {"dispatch_us", bench_real(bench_right_time(result->dispatch))},
+        {"dispatch_speed", bench_real(peer_time(result) / bench_right_time(result->dispatch))},
         {0},
     };
     const bench_work work = {result->calls, product_bytes(result->shape),
@@ -83,27 +88,19 @@ static json_t *row_json(const gemm_result *result, const bench_entrant *row) {
                             fields);
 }
 
-static void print_figure(int width, int decimals, double value) {
-    if (isfinite(value)) {
-        printf(" %*.*f", width, decimals, value);
-    } else {
-        printf(" %*s", width, "-");
-    }
-}
-
 static void print_row(const gemm_report *report, const gemm_result *result,
                       const bench_entrant *row) {
     const product_shape *s = result->shape;
     printf("%-4s %-2s %5" PRId64 " %5" PRId64 " %6" PRId64 " %5" PRId64 "  %-28s",
            dtype_label(s->dtype), product_layout_names[s->layout], s->batch, s->m, s->n, s->k,
            bench_kernel_label(report->options, result->contest, row).text);
-    print_figure(9, 2, row->microseconds);
-    print_figure(9, 2, floor_time(result));
-    print_figure(6, 3, row->microseconds / floor_time(result));
-    print_figure(7, 2, 1e-6 * product_flops(s) / row->microseconds);
-    print_figure(9, 2, peer_time(result));
-    print_figure(6, 3, peer_time(result) / right_time(row));
-    print_figure(8, 3, peer_time(result) / right_time(result->dispatch));
+    bench_print_figure(9, 2, row->microseconds);
+    bench_print_figure(9, 2, floor_time(result));
+    bench_print_figure(6, 3, row->microseconds / floor_time(result));
+    bench_print_figure(7, 2, 1e-6 * product_flops(s) / row->microseconds);
+    bench_print_figure(9, 2, peer_time(result));
+    bench_print_figure(6, 3, peer_time(result) / bench_right_time(row));
+    bench_print_figure(8, 3, peer_time(result) / bench_right_time(result->dispatch));
     bench_end_row(result->contest, row);
 }
 
@@ -125,7 +122,7 @@ void gemm_report_result(gemm_report *report, const gemm_result *result) {
         if (!row->kernel) {
             continue;
         }
-        best = row->kernel->vendor ? best : fmin(best, right_time(row));
+        best = row->kernel->vendor ? best : fmin(best, bench_right_time(row));
         report->rows++;
         if (report->document) {
             json_array_append_new(report->results, row_json(result, row));
@@ -135,7 +132,7 @@ void gemm_report_result(gemm_report *report, const gemm_result *result) {
     }
     report->faults += result->contest->faults;
     tally(&report->classes[result->class], peer_time(result) / best, result->shape);
-    tally(&report->dispatch, peer_time(result) / right_time(result->dispatch), result->shape);
+    tally(&report->dispatch, peer_time(result) / bench_right_time(result->dispatch), result->shape);
 }
 
 static void sum_up(json_t *summary, const char *name, const char *words,

@@ -3,21 +3,30 @@
 #include "base/sizes.h"
 #include "base/status.h"
 
+/* weights has an entry for each format, here and below. */
 static aw_status time_problem(bench_report *report, bench_weights *weights, aw_op op,
                               int64_t tokens) {
     const bench_options *options = report->options;
     const bench_traffic traffic = {options->zipf, options->constant_weights};
-    bench_contest contest = bench_contest_of(options);
-    bench_calls calls;
-    aw_status status = bench_calls_create(traffic, weights, op, tokens, &calls);
-    if (status == AW_OK) {
-        const bench_problem problem = bench_calls_problem(&calls);
-        status = bench_run_contest(&problem, &contest);
+    bench_contest contests[FORMAT_COUNT];
+    bench_problem problems[FORMAT_COUNT] = {0};
+    bench_calls calls[FORMAT_COUNT];
+    aw_status status = AW_OK;
+    int count = 0;
+    for (; count < options->formats.count && status == AW_OK; count++) {
+        status = bench_calls_create(traffic, &weights[count], op, tokens, &calls[count]);
+        problems[count] = bench_calls_problem(&calls[count]);
+        contests[count] = bench_contest_of(options);
     }
     if (status == AW_OK) {
-        bench_report_contest(report, &calls, &contest);
+        status = bench_run_contests(problems, contests, count);
     }
-    bench_calls_destroy(&calls);
+    if (status == AW_OK) {
+        bench_report_contests(report, calls, contests);
+    }
+    for (int i = 0; i < count; i++) {
+        bench_calls_destroy(&calls[i]);
+    }
     return status;
 }
 
@@ -35,16 +44,23 @@ static aw_status time_shape(const bench_device *device, bench_report *report,
     for (int i = 0; i < options->token_count; i++) {
         most_tokens = aw_max(most_tokens, options->tokens[i]);
     }
-    bench_weights weights;
-    aw_status status =
-        bench_weights_create(device, &shape->block, options->dtype, most_tokens, &weights);
+    bench_weights weights[FORMAT_COUNT];
+    aw_status status = AW_OK;
+    int count = 0;
+    for (; count < options->formats.count && status == AW_OK; count++) {
+        status =
+            bench_weights_create(device, &shape->block, options->dtype,
+                                 options->formats.formats[count], most_tokens, &weights[count]);
+    }
     if (status == AW_OK && (shape->ops & AW_OP_EXPERTS)) {
-        status = time_op(report, &weights, AW_OP_EXPERTS);
+        status = time_op(report, weights, AW_OP_EXPERTS);
     }
     if (status == AW_OK && (shape->ops & AW_OP_MOE)) {
-        status = time_op(report, &weights, AW_OP_MOE);
+        status = time_op(report, weights, AW_OP_MOE);
     }
-    bench_weights_destroy(&weights);
+    for (int i = 0; i < count; i++) {
+        bench_weights_destroy(&weights[i]);
+    }
     return status;
 }
 

@@ -2,6 +2,7 @@
 
 #include "bench_gemm_cases.h"
 #include "bench_routing.h"
+#include "block.h"
 #include "message.h"
 #include "options.h"
 
@@ -18,6 +19,8 @@ void bench_print_usage(void) {
            "a call must move, and doing its arithmetic at cuBLAS's best rate.\n\n"
            "  --tokens LIST        Counts of tokens, which are M in a dense product\n"
            "  --dtype TYPE         bf16 (default), fp16 or fp32\n"
+           "  --format LIST|all    The weights: 16bit (default), fp8, int4 (in groups of 128),\n"
+           "                       int4-g64 or int4-g32. gemm takes one\n"
            "  --kernel LIST|all    Time these kernels side by side. A part of a name stands for\n"
            "                       all that have it, and auto for the library's choice\n"
            "  --constant-weights   Mark the weights constant, which lets calls overlap more\n"
@@ -120,6 +123,11 @@ bool bench_parse_layouts(const char *list, unsigned *layouts) {
     return parse_set("--transpose", list, product_layout_names, LAYOUT_NAMES, layouts);
 }
 
+bool bench_check_layouts(aw_dtype format, unsigned layouts) {
+    return !format || !(layouts & (1U << LAYOUT_NN | 1U << LAYOUT_TN)) ||
+           FAIL("quantised weights are stored by rows, so --transpose cannot be nn or tn");
+}
+
 static bool add_kernel(const aw_kernel *kernel, bool matched, bench_options *options) {
     if (options->kernel_count == BENCH_MAX_LIST) {
         return FAIL("--kernel takes at most %d kernels", BENCH_MAX_LIST);
@@ -204,6 +212,9 @@ static bool take_option(int code, unsigned *ops, bench_options *options) {
     case 'y':
         options->dtype_given = true;
         return parse_dtype(usual_dtype_name(optarg), &options->dtype);
+    case 'F':
+        options->format_given = true;
+        return parse_formats(optarg, &options->formats);
     case 'z':
         return parse_either("--routing", optarg, "uniform", "zipf", &options->zipf);
     case 'k':
@@ -260,7 +271,7 @@ static const struct option known[] = {
     {"class", required_argument, NULL, 'C'},        {"no-vendor", no_argument, NULL, 'V'},
     {"reads", no_argument, NULL, 'r'},              {"json", no_argument, NULL, 'j'},
     {"tuning", required_argument, NULL, 'f'},       {"help", no_argument, NULL, 'h'},
-    {0}};
+    {"format", required_argument, NULL, 'F'},       {0}};
 /* clang-format on */
 
 /* The suite may follow its options, and says what they mean, so it takes a pass of its own. */
@@ -280,6 +291,30 @@ static bool find_suite(int argc, char **argv, bool *gemm) {
     }
     optind = 0;
     return true;
+}
+
+static bool check_format(const bench_options *options, aw_dtype format) {
+    bool suits =
+        check_format_suits(format, options->dtype) && bench_check_layouts(format, options->layouts);
+    for (int i = 0; i < options->matrix_count; i++) {
+        suits = suits && check_format_rows(format, options->matrices[i].n);
+    }
+    for (int i = 0; i < options->shape_count; i++) {
+        suits = suits && check_block_formats(&options->shapes[i].block, published_formats(format));
+    }
+    return suits;
+}
+
+static bool settle_formats(bench_options *options) {
+    format_list *list = &options->formats;
+    if (list->count == 0) {
+        list->formats[list->count++] = AW_DTYPE_NONE;
+    }
+    bool suit = !options->gemm || list->count == 1 || FAIL("the gemm suite takes one --format");
+    for (int i = 0; i < list->count; i++) {
+        suit = suit && check_format(options, list->formats[i]);
+    }
+    return suit;
 }
 
 bool bench_parse_options(int argc, char **argv, bench_options *options) {
@@ -304,7 +339,7 @@ bool bench_parse_options(int argc, char **argv, bench_options *options) {
         return FAIL("--routing zipf does not go with --op block, whose router picks the experts");
     }
     settle_shapes(ops, options);
-    return true;
+    return settle_formats(options);
 }
 
 static bool settle_kernels(const aw_facts *facts, bench_options *options) {

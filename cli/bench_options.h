@@ -22,6 +22,8 @@ typedef struct bench_options {
     bool gemm; /* the suite; or else moe */
     aw_dtype dtype;
     bool dtype_given;
+    format_list formats; /* never empty; one for gemm */
+    bool format_given;
     int64_t tokens[BENCH_MAX_LIST];
     int token_count;
     const aw_kernel *kernels[BENCH_MAX_LIST]; /* NULL stands for the library's choice */
@@ -63,5 +65,8 @@ bool bench_parse_matrix(const char *option, const char *text, bench_matrix *matr
 
 /* A list of product_layout_names, or all. */
 bool bench_parse_layouts(const char *list, unsigned *layouts);
+
+/* Whether weights of the format can have these layouts. If not, prints why. */
+bool bench_check_layouts(aw_dtype format, unsigned layouts);
 
 #endif

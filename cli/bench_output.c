@@ -41,6 +41,18 @@ bench_label bench_kernel_label(const bench_options *options, const bench_contest
     return kernel;
 }
 
+double bench_right_time(const bench_entrant *entrant) {
+    return entrant && entrant->kernel && entrant->verdict.passed ? entrant->microseconds : NAN;
+}
+
+void bench_print_figure(int width, int decimals, double value) {
+    if (isfinite(value)) {
+        printf(" %*.*f", width, decimals, value);
+    } else {
+        printf(" %*s", width, "-");
+    }
+}
+
 void bench_end_row(const bench_contest *contest, const bench_entrant *row) {
     const char *mark = row->verdict.passed ? "" : "  WRONG";
     printf("%s\n", contest->checked_tokens > 0 ? mark : "  unchecked");

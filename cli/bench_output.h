@@ -12,6 +12,12 @@ void bench_print_device(const bench_device *device);
 bench_label bench_kernel_label(const bench_options *options, const bench_contest *contest,
                                const bench_entrant *row);
 
+/* NaN, which spreads to every figure made from it, unless the entrant ran and was right. */
+double bench_right_time(const bench_entrant *entrant);
+
+/* A space and a column of a table, with a dash for NaN. */
+void bench_print_figure(int width, int decimals, double value);
+
 /* Ends a table's line with its verdict. */
 void bench_end_row(const bench_contest *contest, const bench_entrant *row);
 

@@ -2,7 +2,9 @@
 
 #include "options.h"
 #include "product_check.h"
+#include "random_weights.h"
 
+#include "base/elements.h"
 #include "base/sizes.h"
 #include "base/status.h"
 
@@ -19,55 +21,61 @@ bench_label product_label(const product_shape *shape) {
         snprintf(batch, sizeof batch, "%" PRId64 " of ", shape->batch);
     }
     bench_label label;
-    snprintf(label.text, sizeof label.text, "%s%s %s %" PRId64 ",%" PRId64 " at M = %" PRId64,
-             batch, dtype_label(shape->dtype), product_layout_names[shape->layout], shape->n,
-             shape->k, shape->m);
+    snprintf(label.text, sizeof label.text, "%s%s%s%s %s %" PRId64 ",%" PRId64 " at M = %" PRId64,
+             batch, dtype_label(shape->dtype), shape->format ? " x " : "",
+             shape->format ? aw_dtype_name(shape->format) : "", product_layout_names[shape->layout],
+             shape->n, shape->k, shape->m);
     return label;
 }
 
 double product_bytes(const product_shape *shape) {
-    const int64_t elements = (shape->m + shape->n) * shape->k + shape->m * shape->n;
-    return (double)shape->batch * (double)(elements * aw_dtype_bytes(shape->dtype));
+    const aw_tensor weight =
+        weight_tensor(weight_dtype(shape->format, shape->dtype), 0, shape->n, shape->k);
+    const int64_t x_and_y = shape->m * (shape->k + shape->n) * aw_dtype_bytes(shape->dtype);
+    return (double)shape->batch * (double)(x_and_y + weight.bytes + scales_tensor(&weight).bytes);
 }
 
 double product_flops(const product_shape *shape) {
     return 2 * (double)(shape->batch * shape->m) * (double)(shape->n * shape->k);
 }
 
-/* In elements, and a multiple of 256 bytes. */
-static int64_t room_for(const product_shape *shape, int64_t rows, int64_t columns) {
-    return aw_round_up(shape->batch * rows * columns, 128);
+/* A set's tensors, without data. */
+static aw_linear_desc lay_out(const product_shape *s) {
+    aw_linear_desc layer = AW_INIT(aw_linear_desc);
+    layer.x = weight_tensor(s->dtype, s->batch, s->m, s->k);
+    layer.weight = weight_tensor(weight_dtype(s->format, s->dtype), s->batch, s->n, s->k);
+    layer.weight_scales = scales_tensor(&layer.weight);
+    layer.y = weight_tensor(s->dtype, s->batch, s->m, s->n);
+    return layer;
 }
 
-static int64_t set_elements(const product_shape *s) {
-    return room_for(s, s->m, s->k) + room_for(s, s->n, s->k) + room_for(s, s->m, s->n);
-}
+static int64_t room_for(const aw_tensor *tensor) { return aw_round_up(tensor->bytes, 256); }
 
 static int64_t set_bytes(const product_shape *s) {
-    return set_elements(s) * aw_dtype_bytes(s->dtype);
+    const aw_linear_desc layer = lay_out(s);
+    return room_for(&layer.x) + room_for(&layer.weight) + room_for(&layer.weight_scales) +
+           room_for(&layer.y);
 }
 
-/* The matrices at *next, which moves past them. */
-static aw_tensor take(const product_shape *shape, char **next, int64_t rows, int64_t columns,
-                      bool by_columns) {
-    const int64_t bytes = room_for(shape, rows, columns) * aw_dtype_bytes(shape->dtype);
-    aw_tensor matrices = aw_matrices(*next, bytes, shape->dtype, shape->batch, rows, columns);
+/* Puts the matrices at *next, which moves past them. */
+static void place(aw_tensor *matrices, char **next, bool by_columns) {
+    matrices->data = matrices->bytes > 0 ? *next : NULL;
     if (by_columns) {
-        matrices.stride[1] = 1;
-        matrices.stride[2] = rows;
+        matrices->stride[2] = matrices->shape[1];
+        matrices->stride[1] = 1;
     }
-    *next += bytes;
-    return matrices;
+    *next += room_for(matrices);
 }
 
 static aw_linear_desc describe(const bench_products *calls, int64_t call) {
     const product_shape *s = &calls->shape;
     const char *name = product_layout_names[s->layout];
     char *next = calls->pool + call % calls->sets * set_bytes(s);
-    aw_linear_desc layer = AW_INIT(aw_linear_desc);
-    layer.x = take(s, &next, s->m, s->k, name[0] == 't');
-    layer.weight = take(s, &next, s->n, s->k, name[1] == 'n');
-    layer.y = take(s, &next, s->m, s->n, false);
+    aw_linear_desc layer = lay_out(s);
+    place(&layer.x, &next, name[0] == 't');
+    place(&layer.weight, &next, name[1] == 'n');
+    place(&layer.weight_scales, &next, false);
+    place(&layer.y, &next, false);
     layer.constant_weights = calls->constant_weights;
     return layer;
 }
@@ -103,8 +111,14 @@ aw_status bench_products_create(const bench_device *device, const product_shape 
     void *pool = NULL;
     AW_TRY(aw_malloc(device->context, calls->sets * set_bytes(shape), &pool));
     calls->pool = pool;
-    return aw_fill_random(device->context, pool, shape->dtype, calls->sets * set_elements(shape), 1,
-                          1, device->stream);
+    const int64_t elements = calls->sets * set_bytes(shape) / aw_dtype_bytes(shape->dtype);
+    AW_TRY(aw_fill_random(device->context, pool, shape->dtype, elements, 1, 1, device->stream));
+    for (int64_t set = 0; set < calls->sets && shape->format; set++) {
+        const aw_linear_desc layer = describe(calls, set);
+        AW_TRY(fill_random_matrices(device->context, &layer.weight, &layer.weight_scales,
+                                    (uint64_t)set, device->stream));
+    }
+    return AW_OK;
 }
 
 void bench_products_destroy(bench_products *calls) {

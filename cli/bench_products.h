@@ -20,6 +20,7 @@ typedef struct product_shape {
     aw_dtype dtype;
     product_layout layout;
     int64_t batch, m, n, k;
+    aw_dtype format; /* of the weight, which if quantised is stored by rows */
 } product_shape;
 
 bench_label product_label(const product_shape *shape);

@@ -3,6 +3,8 @@
 #include "message.h"
 #include "options.h"
 
+#include "base/elements.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -48,8 +50,15 @@ static void begin_table(const bench_report *report, const bench_device *device,
     if (options->kernel_count > 1) {
         printf("* marks the kernel that the library chooses.\n");
     }
-    printf("\n%-7s %-20s %6s  %-26s %10s %10s %6s %7s %8s\n", "op", "shape", "tokens", "kernel",
-           "us", "floor", "ratio", "GB/s", "TFLOP/s");
+    if (options->format_given) {
+        printf(
+            "speed is the time of our fastest kernel on %s weights in this run, over the row's.\n"
+            "In a block, FP8 takes the shared expert too, and int4 does not.\n",
+            dtype_label(options->dtype));
+    }
+    printf("\n%-7s %-20s %6s  %-26s %10s %10s %6s %7s %8s%s\n", "op", "shape", "tokens", "kernel",
+           "us", "floor", "ratio", "GB/s", "TFLOP/s",
+           options->format_given ? "  format     speed" : "");
 }
 
 bench_report bench_report_begin(const bench_options *options, const bench_device *device,
@@ -74,7 +83,11 @@ static bench_work work_of(const bench_report *report, const bench_calls *calls) 
     return work;
 }
 
-static json_t *problem_json(const bench_calls *calls) {
+static const char *format_of(const bench_calls *calls) {
+    return aw_dtype_name(calls->weights->layout.parts[PART_GATE_UP].dtype);
+}
+
+static json_t *problem_json(const bench_calls *calls, double speed) {
     const block_shape *shape = &calls->weights->layout.shape;
     const bench_field fields[] = {
         {"op", json_string(bench_calls_op(calls))},
@@ -84,13 +97,15 @@ static json_t *problem_json(const bench_calls *calls) {
         {"top_k", json_integer(shape->top_k)},
         {"shared_width", json_integer(calls->op == AW_OP_MOE ? shape->shared_width : 0)},
         {"tokens", json_integer(calls->tokens)},
+        {"format", json_string(format_of(calls))},
+        {"speed", bench_real(speed)},
         {0},
     };
     return bench_add_fields(json_object(), fields);
 }
 
-void bench_report_contest(bench_report *report, const bench_calls *calls,
-                          const bench_contest *contest) {
+static void report_contest(bench_report *report, const bench_calls *calls,
+                           const bench_contest *contest, double unquantised_time) {
     const bench_work work = work_of(report, calls);
     const double least = fmax(contest->read_microseconds, work.arithmetic_microseconds);
     report->faults += contest->faults;
@@ -100,9 +115,10 @@ void bench_report_contest(bench_report *report, const bench_calls *calls,
             continue;
         }
         report->rows++;
+        const double speed = unquantised_time / bench_right_time(row);
         if (report->options->json) {
             json_array_append_new(report->results,
-                                  bench_add_timing(problem_json(calls), contest, row, work));
+                                  bench_add_timing(problem_json(calls, speed), contest, row, work));
             continue;
         }
         printf("%-7s %-20s %6" PRId64 "  %-26s %10.2f %10.2f %6.3f %7.1f %8.3f",
@@ -110,7 +126,25 @@ void bench_report_contest(bench_report *report, const bench_calls *calls,
                bench_kernel_label(report->options, contest, row).text, row->microseconds, least,
                row->microseconds / least, 1e-3 * work.bytes / row->microseconds,
                1e-6 * work.flops / row->microseconds);
+        if (report->options->format_given) {
+            printf("  %-9s", format_of(calls));
+            bench_print_figure(6, 3, speed);
+        }
         bench_end_row(contest, row);
+    }
+}
+
+void bench_report_contests(bench_report *report, const bench_calls *calls,
+                           const bench_contest *contests) {
+    const format_list *list = &report->options->formats;
+    double unquantised_time = NAN;
+    for (int i = 0; i < list->count; i++) {
+        for (int j = 0; j < contests[i].count && !list->formats[i]; j++) {
+            unquantised_time = fmin(unquantised_time, bench_right_time(&contests[i].entrants[j]));
+        }
+    }
+    for (int i = 0; i < list->count; i++) {
+        report_contest(report, &calls[i], &contests[i], unquantised_time);
     }
 }
 

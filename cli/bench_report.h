@@ -17,8 +17,9 @@ typedef struct bench_report {
 /* why_no_rate explains an arithmetic_rate of 0. */
 bench_report bench_report_begin(const bench_options *options, const bench_device *device,
                                 double arithmetic_rate, const char *why_no_rate);
-void bench_report_contest(bench_report *report, const bench_calls *calls,
-                          const bench_contest *contest);
+/* The calls and their contest, for each of the options' formats. */
+void bench_report_contests(bench_report *report, const bench_calls *calls,
+                           const bench_contest *contests);
 void bench_report_read(bench_report *report, const bench_read_time *time);
 
 /* False, with a message, if the JSON could not be written. */

@@ -31,9 +31,10 @@ static aw_status fill(const bench_weights *weights) {
 }
 
 aw_status bench_weights_create(const bench_device *device, const block_shape *shape, aw_dtype dtype,
-                               int64_t most_tokens, bench_weights *weights) {
+                               aw_dtype format, int64_t most_tokens, bench_weights *weights) {
     const memory_room room = bench_room(device);
-    *weights = (bench_weights){.device = device, .layout = lay_out_block(shape, dtype)};
+    *weights = (bench_weights){.device = device,
+                               .layout = lay_out_block(shape, dtype, published_formats(format))};
     weights->sets = count_sets(weights, room.bytes);
     const int64_t x_and_y = 2 * most_tokens * shape->hidden * weights->layout.element_bytes;
     weights->pool_bytes = weights->sets * weights->layout.bytes + x_and_y;

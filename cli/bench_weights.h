@@ -15,10 +15,11 @@ typedef struct bench_weights {
     weight_mirror mirror; /* of set 0 */
 } bench_weights;
 
-/* The pool is large enough to be read as the floor of a call with this many tokens. The weights
- * must stay where they are. Destroy them whatever the result. */
+/* The format is applied as in published_formats. The pool is large enough to be read as the floor
+ * of a call with this many tokens. The weights must stay where they are. Destroy them whatever the
+ * result. */
 aw_status bench_weights_create(const bench_device *device, const block_shape *shape, aw_dtype dtype,
-                               int64_t most_tokens, bench_weights *weights);
+                               aw_dtype format, int64_t most_tokens, bench_weights *weights);
 void bench_weights_destroy(bench_weights *weights);
 
 #endif

@@ -1,31 +1,70 @@
 #include "block.h"
 
+#include "random_weights.h"
+
 #include "base/sizes.h"
 #include "base/status.h"
 #include "internal.h"
-
-#include <math.h>
 
 static aw_tensor matrix(const void *data, aw_dtype dtype, int64_t rows, int64_t columns) {
     return aw_matrix(data, rows * columns * aw_dtype_bytes(dtype), dtype, rows, columns);
 }
 
-static aw_tensor stack(aw_dtype dtype, int64_t count, int64_t rows, int64_t columns) {
-    const int64_t bytes = count * rows * columns * aw_dtype_bytes(dtype);
-    return aw_matrices(NULL, bytes, dtype, count, rows, columns);
+block_formats formats_of_experts(aw_dtype format, bool shared_too) {
+    const aw_dtype shared = shared_too ? format : AW_DTYPE_NONE;
+    return (block_formats){.of = {[PART_GATE_UP] = format,
+                                  [PART_DOWN] = format,
+                                  [PART_SHARED_GATE_PROJ] = shared,
+                                  [PART_SHARED_UP_PROJ] = shared,
+                                  [PART_SHARED_DOWN_PROJ] = shared}};
 }
 
-block_layout lay_out_block(const block_shape *shape, aw_dtype dtype) {
+block_formats published_formats(aw_dtype format) {
+    return formats_of_experts(format, format == AW_F8_E4M3);
+}
+
+bool check_block_formats(const block_shape *shape, block_formats formats) {
+    return check_format_rows(formats.of[PART_GATE_UP], shape->width) &&
+           check_format_rows(formats.of[PART_DOWN], shape->hidden) &&
+           check_format_rows(formats.of[PART_SHARED_GATE_PROJ], shape->shared_width) &&
+           check_format_rows(formats.of[PART_SHARED_DOWN_PROJ], shape->hidden);
+}
+
+block_part scales_of(block_part part) {
+    static const block_part scales[WEIGHT_PARTS] = {
+        [PART_GATE_UP] = PART_GATE_UP_SCALES,
+        [PART_DOWN] = PART_DOWN_SCALES,
+        [PART_SHARED_GATE_PROJ] = PART_SHARED_GATE_PROJ_SCALES,
+        [PART_SHARED_UP_PROJ] = PART_SHARED_UP_PROJ_SCALES,
+        [PART_SHARED_DOWN_PROJ] = PART_SHARED_DOWN_PROJ_SCALES};
+    return scales[part];
+}
+
+block_layout lay_out_block(const block_shape *shape, aw_dtype dtype, block_formats formats) {
     block_layout layout = {.shape = *shape, .dtype = dtype, .element_bytes = aw_dtype_bytes(dtype)};
+    const struct {
+        int64_t count, rows, columns;
+    } sizes[WEIGHT_PARTS] = {
+        [PART_GATE_UP] = {shape->experts, 2 * shape->width, shape->hidden},
+        [PART_DOWN] = {shape->experts, shape->hidden, shape->width},
+        [PART_ROUTER] = {0, shape->experts, shape->hidden},
+        [PART_SHARED_GATE_PROJ] = {0, shape->shared_width, shape->hidden},
+        [PART_SHARED_UP_PROJ] = {0, shape->shared_width, shape->hidden},
+        [PART_SHARED_DOWN_PROJ] = {0, shape->hidden, shape->shared_width},
+        [PART_SHARED_GATE] = {0, 1, shape->hidden},
+    };
     aw_tensor *parts = layout.parts;
-    parts[PART_ROUTER] = matrix(NULL, dtype, shape->experts, shape->hidden);
-    parts[PART_GATE_UP] = stack(dtype, shape->experts, 2 * shape->width, shape->hidden);
-    parts[PART_DOWN] = stack(dtype, shape->experts, shape->hidden, shape->width);
-    if (shape->shared_width > 0) {
-        parts[PART_SHARED_GATE_PROJ] = matrix(NULL, dtype, shape->shared_width, shape->hidden);
-        parts[PART_SHARED_UP_PROJ] = parts[PART_SHARED_GATE_PROJ];
-        parts[PART_SHARED_DOWN_PROJ] = matrix(NULL, dtype, shape->hidden, shape->shared_width);
-        parts[PART_SHARED_GATE] = matrix(NULL, dtype, 1, shape->hidden);
+    for (int part = 0; part < (shape->shared_width > 0 ? WEIGHT_PARTS : PART_ROUTER + 1); part++) {
+        parts[part] = weight_tensor(weight_dtype(formats.of[part], dtype), sizes[part].count,
+                                    sizes[part].rows, sizes[part].columns);
+        if (formats.of[part]) {
+            parts[scales_of(part)] = scales_tensor(&parts[part]);
+        }
+    }
+    if (formats.up_scales_apart) {
+        aw_tensor half = parts[PART_GATE_UP];
+        half.shape[1] = shape->width;
+        parts[PART_GATE_UP_SCALES] = parts[PART_UP_SCALES] = scales_tensor(&half);
     }
     for (int part = 0; part < PART_COUNT; part++) {
         layout.offsets[part] = aw_reserve(&layout.bytes, parts[part].bytes);
@@ -33,22 +72,27 @@ block_layout lay_out_block(const block_shape *shape, aw_dtype dtype) {
     return layout;
 }
 
-int64_t expert_bytes(const block_layout *layout) {
-    return 3 * layout->shape.hidden * layout->shape.width * layout->element_bytes;
-}
-
-int64_t common_bytes(const block_layout *layout) {
+static int64_t bytes_of_parts(const block_layout *layout, bool routed) {
     int64_t bytes = 0;
-    for (int part = PART_ROUTER; part < PART_COUNT; part++) {
-        bytes += layout->parts[part].bytes;
+    for (int part = 0; part < PART_COUNT; part++) {
+        bytes += is_routed(layout, part) == routed ? layout->parts[part].bytes : 0;
     }
     return bytes;
 }
 
+int64_t expert_bytes(const block_layout *layout) {
+    return bytes_of_parts(layout, true) / layout->shape.experts;
+}
+
+int64_t common_bytes(const block_layout *layout) { return bytes_of_parts(layout, false); }
+
+double routed_products(const block_shape *shape) {
+    return (double)(3 * shape->top_k * shape->width) * (double)shape->hidden;
+}
+
 double token_products(const block_shape *shape) {
-    const int64_t rows = shape->experts + (shape->shared_width > 0) +
-                         3 * (shape->top_k * shape->width + shape->shared_width);
-    return (double)rows * (double)shape->hidden;
+    const int64_t rows = shape->experts + (shape->shared_width > 0) + 3 * shape->shared_width;
+    return routed_products(shape) + (double)rows * (double)shape->hidden;
 }
 
 int64_t activation_bytes(const device_block *block) {
@@ -78,9 +122,29 @@ aw_moe_desc describe_weights(const block_layout *layout, char *weights) {
     call.shared_up_proj = part_in(layout, PART_SHARED_UP_PROJ, weights);
     call.shared_down_proj = part_in(layout, PART_SHARED_DOWN_PROJ, weights);
     call.shared_gate = part_in(layout, PART_SHARED_GATE, weights);
+    call.gate_up_scales = part_in(layout, PART_GATE_UP_SCALES, weights);
+    call.up_scales = part_in(layout, PART_UP_SCALES, weights);
+    call.down_scales = part_in(layout, PART_DOWN_SCALES, weights);
+    call.shared_gate_proj_scales = part_in(layout, PART_SHARED_GATE_PROJ_SCALES, weights);
+    call.shared_up_proj_scales = part_in(layout, PART_SHARED_UP_PROJ_SCALES, weights);
+    call.shared_down_proj_scales = part_in(layout, PART_SHARED_DOWN_PROJ_SCALES, weights);
     call.top_k = layout->shape.top_k;
     call.renormalize = layout->shape.renormalize;
     return call;
+}
+
+aw_experts_desc experts_of(const aw_moe_desc *block) {
+    return (aw_experts_desc){.struct_size = sizeof(aw_experts_desc),
+                             .x = block->x,
+                             .gate_up = block->gate_up,
+                             .down = block->down,
+                             .ids = block->ids,
+                             .weights = block->weights,
+                             .y = block->y,
+                             .constant_weights = block->constant_weights,
+                             .gate_up_scales = block->gate_up_scales,
+                             .up_scales = block->up_scales,
+                             .down_scales = block->down_scales};
 }
 
 aw_moe_desc describe_call(const device_block *block, const block_buffers *buffers) {
@@ -106,15 +170,13 @@ bool is_on_host(const device_block *block) {
 
 aw_status fill_random_weights(device_weights weights, int64_t set) {
     const block_layout *layout = weights.layout;
-    for (int part = 0; part < PART_COUNT; part++) {
-        const aw_tensor tensor = part_in(layout, part, weights.data);
-        if (tensor.bytes > 0) {
-            const float deviation = 1 / sqrtf((float)tensor.shape[tensor.rank - 1]);
-            const uint64_t seed = (uint64_t)(FIRST_WEIGHT_SEED + set * PART_COUNT + part);
-            AW_TRY(aw_fill_random(weights.context, tensor.data, layout->dtype,
-                                  tensor.bytes / layout->element_bytes, deviation, seed,
-                                  weights.stream));
-        }
+    for (int part = 0; part < WEIGHT_PARTS; part++) {
+        const aw_tensor values = part_in(layout, part, weights.data);
+        const aw_tensor scales = values.dtype == AW_F8_E4M3
+                                     ? part_in(layout, scales_of(part), weights.data)
+                                     : (aw_tensor){0};
+        const uint64_t seed = (uint64_t)(FIRST_WEIGHT_SEED + set * WEIGHT_PARTS + part);
+        AW_TRY(fill_random_matrices(weights.context, &values, &scales, seed, weights.stream));
     }
     return AW_OK;
 }

@@ -28,8 +28,12 @@ aw_status mirror_open(device_weights source, weight_mirror *mirror) {
         return AW_FAIL(AW_OUT_OF_MEMORY, "not enough memory: the check needs %s of address space",
                        format_size((double)layout->bytes).text);
     }
-    const int64_t common = layout->offsets[PART_ROUTER];
-    return fetch(mirror, common, layout->bytes - common);
+    for (int part = 0; part < PART_COUNT; part++) {
+        if (!is_routed(layout, part) && layout->parts[part].bytes > 0) {
+            AW_TRY(fetch(mirror, layout->offsets[part], layout->parts[part].bytes));
+        }
+    }
+    return AW_OK;
 }
 
 void mirror_close(weight_mirror *mirror) {
@@ -45,9 +49,11 @@ aw_status mirror_fetch_expert(void *mirror, int64_t expert) {
         return AW_OK;
     }
     const block_layout *layout = self->source.layout;
-    for (int part = 0; part < PART_ROUTER; part++) {
+    for (int part = 0; part < PART_COUNT; part++) {
         const int64_t bytes = layout->parts[part].bytes / layout->shape.experts;
-        AW_TRY(fetch(self, layout->offsets[part] + expert * bytes, bytes));
+        if (is_routed(layout, part)) {
+            AW_TRY(fetch(self, layout->offsets[part] + expert * bytes, bytes));
+        }
     }
     self->fetched[expert] = true;
     return AW_OK;

@@ -1,6 +1,7 @@
 /* `anywarp run`: one MoE block, checked and timed. Whatever can be refused from the files' headers
  * is refused before any weights are read. */
 #include "base/elements.h"
+#include "base/formats.h"
 #include "block_check.h"
 #include "block_load.h"
 #include "block_memory.h"
@@ -42,6 +43,7 @@ static bool open_model(run *job) {
     const run_options *options = &job->options;
     const char *name = options->model;
     aw_dtype dtype = AW_BF16;
+    block_formats formats = published_formats(options->format);
     /* A folder that happens to have a preset's name is what the user means, if they named it. */
     job->preset = options->model_given && is_folder(name) ? NULL : find_preset(name);
     if (job->preset) {
@@ -50,6 +52,9 @@ static bool open_model(run *job) {
             return false;
         }
     } else if (is_folder(name)) {
+        if (options->format_given) {
+            return FAIL("--format is for presets; the weights of %s run as they are stored", name);
+        }
         if (!read_block_config(name, options->layer, &job->config) ||
             !open_checkpoint(name, &job->model) ||
             !find_block_tensors(&job->model, &job->config, &job->tensors)) {
@@ -61,7 +66,11 @@ static bool open_model(run *job) {
     } else {
         return FAIL("%s is neither a folder nor a preset (%s)", name, preset_names());
     }
-    job->block.layout = lay_out_block(&job->config.shape, options->dtype ? options->dtype : dtype);
+    if (!check_block_formats(&job->config.shape, formats)) {
+        return false;
+    }
+    job->block.layout =
+        lay_out_block(&job->config.shape, options->dtype ? options->dtype : dtype, formats);
     return true;
 }
 
@@ -156,6 +165,26 @@ static void print_device(const run *job) {
     }
 }
 
+/* Such as "fp8 experts, int4-g64 and bf16 shared expert, the rest bf16". */
+static void print_formats(const block_layout *layout) {
+    const struct {
+        block_part first, second;
+        const char *name;
+    } experts[] = {{PART_GATE_UP, PART_DOWN, "experts"},
+                   {PART_SHARED_GATE_PROJ, PART_SHARED_DOWN_PROJ, "shared expert"}};
+    const char *rest = "";
+    for (size_t i = 0; i < sizeof experts / sizeof *experts; i++) {
+        const int32_t first = layout->parts[experts[i].first].dtype;
+        const int32_t second = layout->parts[experts[i].second].dtype;
+        if (AW_IS_QUANTISED(first) || AW_IS_QUANTISED(second)) {
+            printf("%s%s%s %s, ", aw_dtype_name(first), second == first ? "" : " and ",
+                   second == first ? "" : aw_dtype_name(second), experts[i].name);
+            rest = "the rest ";
+        }
+    }
+    printf("%s%s", rest, aw_dtype_name(layout->dtype));
+}
+
 static void print_model(const run *job) {
     const block_layout *layout = &job->block.layout;
     const block_shape *shape = &layout->shape;
@@ -171,8 +200,8 @@ static void print_model(const run *job) {
     if (shape->shared_width > 0) {
         printf(", shared expert of width %" PRId64, shape->shared_width);
     }
-    printf("\nweights  %s of %s", format_size((double)layout->bytes).text,
-           aw_dtype_name(layout->dtype));
+    printf("\nweights  %s of ", format_size((double)layout->bytes).text);
+    print_formats(layout);
     int64_t converted = 0;
     for (int64_t i = 0; i < job->tensors.count; i++) {
         converted += stored_dtype(job->tensors.pieces[i].tensor) != layout->dtype;

@@ -13,8 +13,9 @@ typedef struct run_options {
     int64_t layer;      /* or FIRST_MOE_LAYER */
     int64_t tokens;     /* without an input */
     aw_dtype dtype;     /* AW_DTYPE_NONE: the model's own */
+    aw_dtype format;    /* of a preset's weights */
     aw_context_options device;
-    bool model_given;
+    bool model_given, format_given;
     bool help;
 } run_options;
 

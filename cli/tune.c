@@ -86,8 +86,8 @@ static aw_status tune_block(tuner *self, const block_shape *shape) {
         most_tokens = aw_max(most_tokens, self->tokens[i]);
     }
     bench_weights weights;
-    aw_status status =
-        bench_weights_create(self->device, shape, self->options->dtype, most_tokens, &weights);
+    aw_status status = bench_weights_create(self->device, shape, self->options->dtype,
+                                            self->options->format, most_tokens, &weights);
     for (int i = 0; i < 2 * self->token_count && status == AW_OK; i++) {
         const aw_op op = i < self->token_count ? AW_OP_EXPERTS : AW_OP_MOE;
         bench_calls calls;
@@ -116,15 +116,17 @@ static aw_status tune_product(tuner *self, const product_shape *shape) {
     return status;
 }
 
-static aw_status tune_matrix(tuner *self, bench_matrix matrix, int64_t most_tokens) {
+static aw_status tune_matrix(tuner *self, const tune_layer *layer) {
+    const bench_matrix matrix = layer->sizes;
     const tune_options *options = self->options;
     for (product_layout layout = 0; layout < LAYOUT_NAMES; layout++) {
         const int count = matrix.m > 0 ? 1 : self->token_count;
         for (int i = 0; i < count && (options->layouts >> layout & 1); i++) {
-            const product_shape shape = {options->dtype, layout,
-                                         options->batch, matrix.m > 0 ? matrix.m : self->tokens[i],
-                                         matrix.n,       matrix.k};
-            if (most_tokens == 0 || shape.m <= most_tokens || options->token_count > 0) {
+            const product_shape shape = {
+                options->dtype, layout,   options->batch, matrix.m > 0 ? matrix.m : self->tokens[i],
+                matrix.n,       matrix.k, layer->format};
+            if (layer->most_tokens == 0 || shape.m <= layer->most_tokens ||
+                options->token_count > 0) {
                 AW_TRY(tune_product(self, &shape));
             }
         }
@@ -145,8 +147,8 @@ static aw_status tune_all(tuner *self) {
     for (int i = 0; i < options->block_count; i++) {
         AW_TRY(tune_block(self, &options->blocks[i]));
     }
-    for (int i = 0; i < options->matrix_count; i++) {
-        AW_TRY(tune_matrix(self, options->matrices[i], options->most_tokens[i]));
+    for (int i = 0; i < options->layer_count; i++) {
+        AW_TRY(tune_matrix(self, &options->layers[i]));
     }
     return AW_OK;
 }

@@ -1,6 +1,7 @@
 #include "tune_options.h"
 
 #include "bench_routing.h"
+#include "block.h"
 #include "config.h"
 #include "files.h"
 #include "message.h"
@@ -21,6 +22,8 @@ void tune_print_usage(void) {
         "  --dense [M,]N,K      A layer y[M,N] = x[M,K] w[N,K]^T. Repeatable\n"
         "  --tokens LIST        Default: powers of two, to 8192 on a GPU and 16 on the CPU\n"
         "  --dtype TYPE         bf16 (default), fp16 or fp32\n"
+        "  --format FORMAT      The weights: 16bit, fp8, int4, int4-g64 or int4-g32.\n"
+        "                       Default: as the model's config.json says, or 16bit\n"
         "  --transpose LIST     The layers' layouts, among nt (default), nn, tn and tt; or all\n"
         "  --batch N            The layers as strided batches of N\n"
         "  --constant-weights   Time the calls with their weights marked constant\n"
@@ -45,13 +48,17 @@ static bool take_option(int code, char **argv, tune_options *options) {
         return has_room("--moe", options->block_count) &&
                bench_parse_block("--moe", optarg, &options->blocks[options->block_count++]);
     case 's':
-        return has_room("--dense", options->matrix_count) &&
-               bench_parse_matrix("--dense", optarg, &options->matrices[options->matrix_count++]);
+        return has_room("--dense", options->layer_count) &&
+               bench_parse_matrix("--dense", optarg,
+                                  &options->layers[options->layer_count++].sizes);
     case 't':
         return parse_integer_list("--tokens", optarg, 1, BENCH_MAX_TOKENS, options->tokens,
                                   BENCH_MAX_LIST, &options->token_count);
     case 'y':
         return parse_dtype(optarg, &options->dtype);
+    case 'F':
+        options->format_given = true;
+        return parse_format(optarg, &options->format);
     case 'T':
         return bench_parse_layouts(optarg, &options->layouts);
     case 'B':
@@ -75,6 +82,18 @@ static bool take_option(int code, char **argv, tune_options *options) {
     }
 }
 
+static bool check_formats(const tune_options *options) {
+    bool suit = check_format_suits(options->format, options->dtype) &&
+                bench_check_layouts(options->format, options->layouts);
+    for (int i = 0; i < options->layer_count; i++) {
+        suit = suit && check_format_rows(options->layers[i].format, options->layers[i].sizes.n);
+    }
+    for (int i = 0; i < options->block_count; i++) {
+        suit = suit && check_block_formats(&options->blocks[i], published_formats(options->format));
+    }
+    return suit;
+}
+
 bool tune_parse_options(int argc, char **argv, tune_options *options) {
     /* clang-format off */
     static const struct option known[] = {
@@ -84,7 +103,8 @@ bool tune_parse_options(int argc, char **argv, tune_options *options) {
         {"batch", required_argument, NULL, 'B'},   {"replays", required_argument, NULL, 'n'},
         {"device", required_argument, NULL, 'd'},  {"tuning", required_argument, NULL, 'f'},
         {"vendor", no_argument, NULL, 'v'},        {"constant-weights", no_argument, NULL, 'w'},
-        {"help", no_argument, NULL, 'h'},          {0}};
+        {"help", no_argument, NULL, 'h'},          {"format", required_argument, NULL, 'F'},
+        {0}};
     /* clang-format on */
     *options = (tune_options){.device = AW_INIT(aw_context_options), .dtype = AW_BF16, .batch = 1};
     for (int code; (code = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
@@ -95,11 +115,14 @@ bool tune_parse_options(int argc, char **argv, tune_options *options) {
     if (optind < argc) {
         return FAIL("unexpected argument '%s'; a model is given with --model", argv[optind]);
     }
-    if (!options->model && options->block_count + options->matrix_count == 0) {
+    if (!options->model && options->block_count + options->layer_count == 0) {
         options->model = presets[0].name;
     }
     options->layouts = options->layouts ? options->layouts : 1U << LAYOUT_NT;
-    return true;
+    for (int i = 0; i < options->layer_count; i++) {
+        options->layers[i].format = options->format;
+    }
+    return check_formats(options);
 }
 
 static bool read_model(const char *model, block_shape *block, dense_shape *dense) {
@@ -130,9 +153,17 @@ bool tune_add_model(tune_options *options) {
             return FAIL("%s has a dense weight with a side above %d", options->model,
                         BENCH_MAX_SIZE);
         }
-        options->most_tokens[options->matrix_count] = weights[i].is_head ? SAMPLED_TOKENS : 0;
-        options->matrices[options->matrix_count++] = (bench_matrix){0, weights[i].n, weights[i].k};
+        const bench_matrix sizes = {0, weights[i].n, weights[i].k};
+        options->layers[options->layer_count++] =
+            (tune_layer){sizes, .most_tokens = weights[i].is_head ? SAMPLED_TOKENS : 0};
+        /* Checkpoints differ in whether they quantise attention, so both are tuned. */
+        if (options->format && !weights[i].is_head) {
+            options->layers[options->layer_count++] =
+                (tune_layer){sizes, .format = options->format};
+        }
     }
-    return block->experts <= BENCH_MAX_EXPERTS ||
-           FAIL("%s has more than %d experts", options->model, BENCH_MAX_EXPERTS);
+    if (block->experts > BENCH_MAX_EXPERTS) {
+        return FAIL("%s has more than %d experts", options->model, BENCH_MAX_EXPERTS);
+    }
+    return check_formats(options);
 }

@@ -1,0 +1,119 @@
+/* Floats are drawn on the device. For a quantised format the host draws a few bands of rows, deals
+ * them at random into a pool, and copies stretches of the pool that begin at random bands. */
+#include "random_weights.h"
+
+#include "random.h"
+#include "weight_format.h"
+
+#include "base/elements.h"
+#include "base/formats.h"
+#include "base/sizes.h"
+#include "base/status.h"
+#include "internal.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { DRAWN_BANDS = 32, STRETCH_BYTES = 4 << 20, WORD_NUMBERS = 8 };
+
+/* The root mean squares of the numbers below, before their scales. */
+static const float fp8_deviation = 100.0F, int4_deviation = 4.8F;
+
+static void draw_bytes(random_state *random, void *to, int64_t bytes) {
+    for (int64_t done = 0; done < bytes; done += (int64_t)sizeof(uint64_t)) {
+        const uint64_t bits = random_bits(random);
+        memcpy((char *)to + done, &bits, (size_t)aw_min(sizeof bits, bytes - done));
+    }
+}
+
+static void draw_fp8(random_state *random, const aw_tensor *bands) {
+    uint8_t *numbers = bands->data;
+    const int64_t count = bands->bytes;
+    draw_bytes(random, numbers, count);
+    for (int64_t i = 0; i < count; i++) {
+        numbers[i] = (numbers[i] & 0x7F) == 0x7F ? 0 : numbers[i]; /* no NaN */
+    }
+}
+
+static aw_status draw_int4(random_state *random, const aw_tensor *bands, float deviation) {
+    const int64_t rows = bands->shape[0];
+    const int64_t groups = aw_ceil_div(bands->shape[1], AW_GROUP_COLUMNS(bands->dtype));
+    aw_int4_desc from = {
+        .struct_size = sizeof from,
+        .layout = AW_GPTQ_V2,
+        .qweight = weight_tensor(AW_I32, 0, aw_ceil_div(bands->shape[1], WORD_NUMBERS), rows),
+        .qzeros = weight_tensor(AW_I32, 0, groups, rows / WORD_NUMBERS),
+        .scales = weight_tensor(AW_F16, 0, groups, rows),
+        .packed = *bands};
+    char *memory = malloc((size_t)(from.qweight.bytes + from.qzeros.bytes + from.scales.bytes));
+    if (!memory) {
+        return AW_FAIL(AW_OUT_OF_MEMORY, "too little memory to draw int4 weights");
+    }
+    from.qweight.data = memory;
+    from.qzeros.data = memory + from.qweight.bytes;
+    from.scales.data = memory + from.qweight.bytes + from.qzeros.bytes;
+    draw_bytes(random, from.qweight.data, from.qweight.bytes);
+    for (int64_t i = 0; i < groups * rows / WORD_NUMBERS; i++) { /* from 6 to 9 */
+        ((uint32_t *)from.qzeros.data)[i] = (random_bits(random) & 0x33333333U) + 0x66666666U;
+    }
+    for (int64_t i = 0; i < groups * rows; i++) {
+        aw_store_float(from.scales.data, AW_F16, i,
+                       deviation / int4_deviation * (1 + random_centered(random, 0.25F)));
+    }
+    const aw_status status = aw_int4_pack(&from);
+    free(memory);
+    return status;
+}
+
+static aw_status fill_numbers(aw_context *context, const aw_tensor *weights, float deviation,
+                              random_state *random, aw_stream stream) {
+    const int64_t columns = weights->shape[weights->rank - 1];
+    const int64_t band = weight_tensor(weights->dtype, 0, AW_BAND_ROWS, columns).bytes;
+    const int64_t needed = aw_ceil_div(weights->bytes, band);
+    const int64_t stretch = aw_min(needed, aw_ceil_div(STRETCH_BYTES, band));
+    const int64_t pooled = aw_min(needed, 2 * stretch);
+    const int64_t drawn = aw_min(pooled, DRAWN_BANDS);
+    char *pool = malloc((size_t)(pooled * band));
+    if (!pool) {
+        return AW_FAIL(AW_OUT_OF_MEMORY, "too little memory to draw quantised weights");
+    }
+    const aw_tensor bands =
+        aw_matrix(pool, drawn * band, weights->dtype, drawn * AW_BAND_ROWS, columns);
+    aw_status status = AW_OK;
+    if (weights->dtype == AW_F8_E4M3) {
+        draw_fp8(random, &bands);
+    } else {
+        status = draw_int4(random, &bands, deviation);
+    }
+    for (int64_t i = drawn; i < pooled; i++) {
+        memcpy(pool + i * band, pool + random_below(random, drawn) * band, (size_t)band);
+    }
+    for (int64_t done = 0; done < weights->bytes && status == AW_OK; done += stretch * band) {
+        status = aw_copy_to_device(context, (char *)weights->data + done,
+                                   pool + random_below(random, pooled - stretch + 1) * band,
+                                   aw_min(stretch * band, weights->bytes - done), stream);
+    }
+    free(pool);
+    return status;
+}
+
+static aw_status fill_floats(aw_context *context, const aw_tensor *floats, float deviation,
+                             uint64_t seed, aw_stream stream) {
+    return aw_fill_random(context, floats->data, floats->dtype,
+                          floats->bytes / aw_dtype_bytes(floats->dtype), deviation, seed, stream);
+}
+
+aw_status fill_random_matrices(aw_context *context, const aw_tensor *weights,
+                               const aw_tensor *scales, uint64_t seed, aw_stream stream) {
+    if (weights->bytes == 0) {
+        return AW_OK;
+    }
+    const float deviation = 1 / sqrtf((float)weights->shape[weights->rank - 1]);
+    if (!AW_IS_QUANTISED(weights->dtype)) {
+        return fill_floats(context, weights, deviation, seed, stream);
+    }
+    if (weights->dtype == AW_F8_E4M3) {
+        AW_TRY(fill_floats(context, scales, deviation / fp8_deviation, seed, stream));
+    }
+    return fill_numbers(context, weights, deviation, &(random_state){seed}, stream);
+}

@@ -1,0 +1,12 @@
+/* Seeded weights of any format, made quickly enough for tens of gigabytes. */
+#ifndef CLI_RANDOM_WEIGHTS_H
+#define CLI_RANDOM_WEIGHTS_H
+
+#include "anywarp.h"
+
+/* Fills the device tensors of weight_format.h, so that a product keeps the variance of its input.
+ * The scales are used only for FP8. */
+aw_status fill_random_matrices(aw_context *context, const aw_tensor *weights,
+                               const aw_tensor *scales, uint64_t seed, aw_stream stream);
+
+#endif
