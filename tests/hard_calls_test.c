@@ -88,7 +88,8 @@ static void bits_are_the_same_on_every_call(subject *row) {
         }
         const char *verdict = trial_run(call);
         const uint64_t first = trial_collect(call);
-        for (int i = 1; i < (row->quick ? 3 : (large ? 10 : 100)) && !verdict; i++) {
+        const int calls = row->quick ? 3 : (large || row->format_count > 0 ? 10 : 100);
+        for (int i = 1; i < calls && !verdict; i++) {
             verdict =
                 bits_of_a_direct_call(call) == first ? NULL : "the bits changed between calls";
         }
@@ -455,6 +456,10 @@ int main(void) {
         SUBJECT_TEST(the_cpu_works_after_fork, ALL_OPS),
         SUBJECT_TEST(a_product_reads_the_last_ones_output_as_its_weight, PRODUCT_OPS),
         SUBJECT_TEST(each_call_adds_to_the_last_ones_output, AW_OP_DENSE),
+        QUANTISED_TEST(the_first_call_is_captured, WEIGHT_OPS, IN_SOME_FORMAT),
+        QUANTISED_TEST(bits_are_the_same_on_every_call, WEIGHT_OPS, IN_EVERY_FORMAT),
+        QUANTISED_TEST(a_stale_workspace_is_as_good_as_a_fresh_one, WEIGHT_OPS, IN_SOME_FORMAT),
+        QUANTISED_TEST(each_call_reads_the_last_ones_output, WEIGHT_OPS, IN_SOME_FORMAT),
     };
     return subject_run_all(tests, COUNT_OF(tests), true);
 }

@@ -176,13 +176,12 @@ static void collect_suite(collector *self, trial_suite suite, bool of_model) {
             if (!(op & suite.tests[i].ops & self->row.kernel->ops)) {
                 continue;
             }
-            if (!subject_begin(&self->row, (aw_op)op,
-                               (uint64_t)i + (of_model ? FIRST_OWN_TEST : 0))) {
+            const int64_t first = self->list.count;
+            if (!subject_run(&self->row, &suite.tests[i], (aw_op)op,
+                             (uint64_t)i + (of_model ? FIRST_OWN_TEST : 0))) {
                 trial_stop("it refuses the plainest case of an operation that it serves: %s",
                            aw_last_error());
             }
-            const int64_t first = self->list.count;
-            suite.tests[i].run(&self->row);
             assign_rounds(&self->list, first, of_model);
         }
     }

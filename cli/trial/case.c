@@ -1,6 +1,7 @@
 #include "case.h"
 
 #include "product_case.h"
+#include "quantised_case.h"
 
 #include "base/elements.h"
 
@@ -33,10 +34,8 @@ static aw_tensor shaped(bool present, aw_dtype dtype, int rank, int64_t a, int64
                : (aw_tensor){0};
 }
 
-aw_tensor case_tensor(const test_case *spec, role which) {
-    if (case_is_product(spec)) {
-        return product_tensor(spec, which);
-    }
+static aw_tensor moe_tensor(const test_case *spec, role which) {
+    const aw_dtype format = case_weight_dtype(spec, which);
     const bool experts = spec->op != AW_OP_ROUTE;
     const bool block = spec->op == AW_OP_MOE;
     const bool shared = block && spec->shared_width > 0;
@@ -49,16 +48,16 @@ aw_tensor case_tensor(const test_case *spec, role which) {
     case ROLE_ROUTER:
         return shaped(block, spec->dtype, 2, global, spec->hidden, 0);
     case ROLE_GATE_UP:
-        return shaped(experts, spec->dtype, 3, spec->experts, 2 * spec->width, spec->hidden);
+        return shaped(experts, format, 3, spec->experts, 2 * spec->width, spec->hidden);
     case ROLE_DOWN:
-        return shaped(experts, spec->dtype, 3, spec->experts, spec->hidden, spec->width);
+        return shaped(experts, format, 3, spec->experts, spec->hidden, spec->width);
     case ROLE_EXPERT_MAP:
         return shaped(experts, spec->map_dtype, 1, global, 0, 0);
     case ROLE_SHARED_GATE_PROJ:
     case ROLE_SHARED_UP_PROJ:
-        return shaped(shared, spec->dtype, 2, spec->shared_width, spec->hidden, 0);
+        return shaped(shared, format, 2, spec->shared_width, spec->hidden, 0);
     case ROLE_SHARED_DOWN_PROJ:
-        return shaped(shared, spec->dtype, 2, spec->hidden, spec->shared_width, 0);
+        return shaped(shared, format, 2, spec->hidden, spec->shared_width, 0);
     case ROLE_SHARED_GATE:
         return shaped(shared && spec->shared_gate, spec->dtype, 2, 1, spec->hidden, 0);
     case ROLE_IDS:
@@ -70,6 +69,13 @@ aw_tensor case_tensor(const test_case *spec, role which) {
     default:
         return (aw_tensor){0};
     }
+}
+
+aw_tensor case_tensor(const test_case *spec, role which) {
+    const role scaled = role_scaled_by(which);
+    const aw_tensor tensor = (case_is_product(spec) ? product_tensor : moe_tensor)(
+        spec, scaled == ROLE_COUNT ? which : scaled);
+    return scaled == ROLE_COUNT ? tensor : scales_tensor(spec, which, tensor);
 }
 
 bool case_is_output(const test_case *spec, role which) {
@@ -91,6 +97,13 @@ const char *role_name(role which) {
                                                   "shared_down_proj",
                                                   "shared_gate",
                                                   "w",
+                                                  "gate_up_scales",
+                                                  "up_scales",
+                                                  "down_scales",
+                                                  "shared_gate_proj_scales",
+                                                  "shared_up_proj_scales",
+                                                  "shared_down_proj_scales",
+                                                  "weight_scales",
                                                   "bias",
                                                   "pointers",
                                                   "offsets",
@@ -135,6 +148,7 @@ const char *case_describe(const test_case *spec, char line[CASE_LINE_BYTES]) {
     const bool weighted = spec->op != AW_OP_ROUTE;
     snprintf(line, CASE_LINE_BYTES, "seed=%llu", (unsigned long long)spec->seed);
     (case_is_product(spec) ? product_describe : describe_moe)(spec, line);
+    quantised_describe(spec, line);
     case_append(line, spec->scale_log2 != 0, " scale=2^%d", spec->scale_log2);
     case_append(line, weighted && spec->constant_weights, " constant_weights");
     case_append(line, weighted && spec->workspace_offset, " workspace+%lld",

@@ -16,6 +16,13 @@ typedef enum role {
     ROLE_SHARED_DOWN_PROJ,
     ROLE_SHARED_GATE,
     ROLE_W, /* a product's weight */
+    ROLE_GATE_UP_SCALES,
+    ROLE_UP_SCALES,
+    ROLE_DOWN_SCALES,
+    ROLE_SHARED_GATE_PROJ_SCALES,
+    ROLE_SHARED_UP_PROJ_SCALES,
+    ROLE_SHARED_DOWN_PROJ_SCALES,
+    ROLE_W_SCALES,
     ROLE_BIAS,
     ROLE_POINTERS, /* [3, batch]: to each matrix of x, w and y */
     ROLE_OFFSETS,
@@ -78,6 +85,22 @@ typedef struct product_spec {
     int64_t group_tile;
 } product_spec;
 
+typedef enum value_pattern {
+    VALUES_RANDOM,
+    VALUES_LONE_CODES,         /* FP8: a row has one weight that is not 0, each code in turn */
+    VALUES_SOME_SCALES_VANISH, /* a third are 0, and a third 1e-37 */
+    VALUES_TINY_SCALES         /* all are one or the other */
+} value_pattern;
+
+/* A format of none is the type of x. */
+typedef struct quantised_spec {
+    aw_dtype first, down; /* first: a product's weight, or gate and up */
+    aw_dtype shared_first, shared_down;
+    aw_dtype scale_dtype; /* none: fp32. int4 has bf16 for that. */
+    bool scaled_apart;    /* FP8: gate and up have scales of their own */
+    value_pattern values; /* in a product, any but the first needs fractions */
+} quantised_spec;
+
 typedef struct test_case {
     aw_op op;
     aw_dtype dtype;         /* of x, or of the logits */
@@ -94,10 +117,11 @@ typedef struct test_case {
     int64_t workspace_offset;
     layout layouts[ROLE_COUNT];
     product_spec product;
+    quantised_spec quantised;
     uint64_t seed;
 } test_case;
 
-enum { CASE_LINE_BYTES = 640 };
+enum { CASE_LINE_BYTES = 1024 };
 
 /* A small case that every kernel should take: T 5, H 64, I 64, E 4, k 2. For a product, N and K
  * are 128, and there are 4 groups. */

@@ -1,6 +1,7 @@
 /* The values of a case's inputs. Matrices are scaled so that each product has deviation near 1. */
 #include "case.h"
 
+#include "quantised_case.h"
 #include "stop.h"
 
 #include "view.h"
@@ -76,9 +77,11 @@ static void shape_router(const test_case *spec, const aw_tensor *router, random_
 void case_fill_model(const test_case *spec, operand operands[ROLE_COUNT], random_state *random) {
     for (role which = ROLE_ROUTER; which <= ROLE_SHARED_GATE; which++) {
         const aw_tensor *view = &operands[which].before;
+        const float deviation = 1 / sqrtf((float)aw_max(view->shape[aw_max(view->rank - 1, 0)], 1));
         if (aw_dtype_is_float(view->dtype)) {
-            const int64_t depth = aw_max(view->shape[view->rank - 1], 1);
-            operand_fill_random(&operands[which], random, 1 / sqrtf((float)depth));
+            operand_fill_random(&operands[which], random, deviation);
+        } else if (AW_IS_QUANTISED(view->dtype)) {
+            quantised_fill(spec, operands, which, deviation, random);
         }
     }
     if (view_is_present(&operands[ROLE_ROUTER].before)) {

@@ -1,5 +1,6 @@
 /* Cases of the MoE operations, on shapes derived from a row's tile. A case varies one thing and
  * keeps the rest small, so that the reference can see every token. */
+#include "quantised_suite.h"
 #include "stop.h"
 #include "suites.h"
 
@@ -437,6 +438,19 @@ static const subject_test tests[] = {
     SUBJECT_TEST(options_of_the_block, AW_OP_MOE),
     SUBJECT_TEST(small_and_large_inputs, MOE_OPS),
     SUBJECT_TEST(random_shapes, MOE_OPS),
+    QUANTISED_SUITE(EXPERT_OPS),
+    QUANTISED_TEST(every_small_batch, EXPERT_OPS, IN_EVERY_FORMAT),
+    QUANTISED_TEST(rows_around_the_tile, EXPERT_OPS, IN_SOME_FORMAT),
+    QUANTISED_TEST(every_count_of_rows, AW_OP_EXPERTS, IN_EVERY_FORMAT),
+    QUANTISED_TEST(sums_that_wrap_the_pipeline, EXPERT_OPS, IN_SOME_FORMAT),
+    QUANTISED_TEST(several_tiles_for_each_block, EXPERT_OPS, IN_SOME_FORMAT),
+    QUANTISED_TEST(patterns_of_routes, AW_OP_EXPERTS, IN_SOME_FORMAT),
+    QUANTISED_TEST(a_shard_of_the_experts, EXPERT_OPS, IN_SOME_FORMAT),
+    QUANTISED_TEST(y_in_place, EXPERT_OPS, IN_SOME_FORMAT),
+    QUANTISED_TEST(options_of_the_block, AW_OP_MOE, IN_SOME_FORMAT),
+    QUANTISED_TEST(small_and_large_inputs, EXPERT_OPS, IN_SOME_FORMAT),
+    QUANTISED_TEST(random_shapes, EXPERT_OPS, IN_SOME_FORMAT),
+    QUANTISED_TEST(every_layout, AW_OP_MOE, IN_FP8),
 };
 
 const trial_suite moe_suite = {tests, COUNT_OF(tests)};

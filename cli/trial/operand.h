@@ -8,7 +8,8 @@
 
 typedef enum layout {
     LAYOUT_DENSE,
-    LAYOUT_PADDED,      /* rows and matrices lie apart, aligned to 16 bytes and no more */
+    LAYOUT_PADDED,      /* rows and matrices lie apart, aligned to 16 bytes and no more.
+                         * Packed int4 has only this alignment, and no other layout. */
     LAYOUT_INTERLEAVED, /* the first two dimensions trade places in memory */
     LAYOUT_ODD_STRIDE,  /* one element lies between rows */
     LAYOUT_MISALIGNED,  /* the data starts one element late */

@@ -28,6 +28,7 @@ aw_linear_desc product_linear_desc(const trial *self, trial_side side) {
     aw_linear_desc desc = {.struct_size = sizeof desc,
                            .x = tensor_of(self, ROLE_X, side),
                            .weight = tensor_of(self, ROLE_W, side),
+                           .weight_scales = stored(self, ROLE_W_SCALES, side),
                            .bias = stored(self, ROLE_BIAS, side),
                            .y = tensor_of(self, ROLE_Y, side),
                            .activation = (int32_t)p->activation,
@@ -46,6 +47,7 @@ aw_grouped_desc product_grouped_desc(const trial *self, trial_side side) {
     return (aw_grouped_desc){.struct_size = sizeof(aw_grouped_desc),
                              .x = tensor_of(self, ROLE_X, side),
                              .weight = tensor_of(self, ROLE_W, side),
+                             .weight_scales = stored(self, ROLE_W_SCALES, side),
                              .offsets = stored(self, ROLE_OFFSETS, side),
                              .y = tensor_of(self, ROLE_Y, side),
                              .constant_weights = self->spec.constant_weights};

@@ -1,5 +1,7 @@
 #include "product_case.h"
 
+#include "quantised_case.h"
+
 #include "base/elements.h"
 #include "base/sizes.h"
 
@@ -22,8 +24,8 @@ aw_tensor product_tensor(const test_case *spec, role which) {
     const product_spec *p = &spec->product;
     const unsigned forms = p->forms[ROLE_X] | p->forms[ROLE_W] | p->forms[ROLE_Y];
     if (which == ROLE_X || which == ROLE_W) {
-        return stored_matrix(spec, which, spec->dtype, which == ROLE_X ? spec->tokens : p->features,
-                             p->depth);
+        return stored_matrix(spec, which, case_weight_dtype(spec, which),
+                             which == ROLE_X ? spec->tokens : p->features, p->depth);
     }
     if (which == ROLE_Y) {
         return stored_matrix(spec, which, p->wide_y ? AW_F32 : spec->dtype, spec->tokens,

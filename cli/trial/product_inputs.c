@@ -1,6 +1,7 @@
 /* The values of a product's inputs. */
 #include "product_case.h"
 
+#include "quantised_case.h"
 #include "stop.h"
 
 #include "base/elements.h"
@@ -71,9 +72,12 @@ static void fill_pointers(const test_case *spec, const operand *operands) {
 /* With alpha 0 the factors stay NaN, here and below. */
 void product_fill_model(const test_case *spec, operand operands[ROLE_COUNT], random_state *random) {
     const product_spec *p = &spec->product;
-    if (p->alpha != 0) {
-        /* Sums of deviation 2 cover the bend of every activation. */
-        fill_matrices(spec, ROLE_W, operands, 2 / sqrtf((float)aw_max(p->depth, 1)), random);
+    /* Sums of deviation 2 cover the bend of every activation. */
+    const float deviation = 2 / sqrtf((float)aw_max(p->depth, 1));
+    if (p->alpha != 0 && case_is_quantised(spec)) {
+        quantised_fill(spec, operands, ROLE_W, deviation, random);
+    } else if (p->alpha != 0) {
+        fill_matrices(spec, ROLE_W, operands, deviation, random);
     }
     const aw_tensor *bias = &operands[ROLE_BIAS].before;
     for (int64_t i = 0; i < bias->shape[0]; i++) {

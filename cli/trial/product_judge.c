@@ -6,6 +6,7 @@
 
 #include "check_report.h"
 #include "product_reference.h"
+#include "weight_value.h"
 
 #include "base/elements.h"
 #include "base/sizes.h"
@@ -45,23 +46,41 @@ static uint32_t bits_at(const aw_tensor *view, int64_t index) {
                                  : ((const uint16_t *)view->data)[index];
 }
 
+static uint64_t hash_of(const double *values, const uint64_t *multipliers, int64_t count) {
+    uint64_t hash = 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t bits;
+        memcpy(&bits, &values[i], sizeof bits);
+        hash += multipliers[i] * (bits ^ bits >> 32);
+    }
+    return hash;
+}
+
 static row_set find_distinct_rows(const trial *call, role which, int64_t k) {
     row_set set = {.view = product_view(&call->spec, which, call->operands[which].before)};
     const aw_tensor *view = &set.view;
-    const int64_t rows = view->shape[0] * view->shape[1];
+    const aw_tensor *scales = &call->operands[ROLE_W_SCALES].before;
+    const int64_t each = view->shape[1];
+    const int64_t rows = view->shape[0] * each;
     set.kind_of = allocate_or_stop(rows * (int64_t)sizeof *set.kind_of);
     uint64_t *hashes = allocate_or_stop(rows * (int64_t)sizeof *hashes);
-    int64_t *starts = allocate_or_stop(rows * (int64_t)sizeof *starts);
+    int64_t *examples = allocate_or_stop(rows * (int64_t)sizeof *examples);
     uint64_t *multipliers = allocate_or_stop(k * (int64_t)sizeof *multipliers);
+    double *values = allocate_or_stop(k * (int64_t)sizeof *values);
     random_state random = {0};
     for (int64_t i = 0; i < k; i++) {
         multipliers[i] = random_bits(&random);
     }
     for (int64_t row = 0; row < rows; row++) {
-        const int64_t start = start_of(view, row / view->shape[1], row % view->shape[1]);
         uint64_t hash = 0;
-        for (int64_t i = 0; i < k; i++) {
-            hash += multipliers[i] * bits_at(view, start + i * view->stride[2]);
+        if (AW_IS_QUANTISED(view->dtype)) {
+            weight_values(view, scales, row / each, row % each, 0, k, values);
+            hash = hash_of(values, multipliers, k);
+        } else {
+            const int64_t start = start_of(view, row / each, row % each);
+            for (int64_t i = 0; i < k; i++) {
+                hash += multipliers[i] * bits_at(view, start + i * view->stride[2]);
+            }
         }
         int32_t kind = 0;
         while (kind < set.kinds && hashes[kind] != hash) {
@@ -69,18 +88,17 @@ static row_set find_distinct_rows(const trial *call, role which, int64_t k) {
         }
         set.kinds += kind == set.kinds;
         hashes[kind] = hash;
-        starts[kind] = start;
+        examples[kind] = row;
         set.kind_of[row] = kind;
     }
     set.values = allocate_or_stop(set.kinds * k * (int64_t)sizeof(double));
     for (int64_t kind = 0; kind < set.kinds; kind++) {
-        for (int64_t i = 0; i < k; i++) {
-            set.values[kind * k + i] =
-                aw_load_float(view->data, view->dtype, starts[kind] + i * view->stride[2]);
-        }
+        weight_values(view, scales, examples[kind] / each, examples[kind] % each, 0, k,
+                      set.values + kind * k);
     }
+    free(values);
     free(multipliers);
-    free(starts);
+    free(examples);
     free(hashes);
     return set;
 }

@@ -1,5 +1,6 @@
 /* Cases of dense and grouped products, on shapes derived from a row's tile. */
 #include "product_case.h"
+#include "quantised_suite.h"
 #include "stop.h"
 #include "suites.h"
 
@@ -398,6 +399,17 @@ static const subject_test tests[] = {
     SUBJECT_TEST(patterns_of_groups, AW_OP_GROUPED),
     SUBJECT_TEST(counts_of_groups, AW_OP_GROUPED),
     SUBJECT_TEST(random_shapes, PRODUCT_OPS),
+    QUANTISED_SUITE(PRODUCT_OPS),
+    QUANTISED_TEST(every_count_of_rows, PRODUCT_OPS, IN_EVERY_FORMAT),
+    QUANTISED_TEST(sizes_around_the_tile, PRODUCT_OPS, IN_SOME_FORMAT),
+    QUANTISED_TEST(alpha_and_beta, AW_OP_DENSE, IN_SOME_FORMAT),
+    QUANTISED_TEST(bias_and_activations, AW_OP_DENSE, IN_SOME_FORMAT),
+    QUANTISED_TEST(batches_by_strides, AW_OP_DENSE, IN_SOME_FORMAT),
+    QUANTISED_TEST(sums_that_wrap_the_pipeline, PRODUCT_OPS, IN_SOME_FORMAT),
+    QUANTISED_TEST(several_tiles_for_each_block, PRODUCT_OPS, IN_SOME_FORMAT),
+    QUANTISED_TEST(patterns_of_groups, AW_OP_GROUPED, IN_SOME_FORMAT),
+    QUANTISED_TEST(random_shapes, PRODUCT_OPS, IN_SOME_FORMAT),
+    QUANTISED_TEST(every_layout, PRODUCT_OPS, IN_FP8),
 };
 
 const trial_suite product_suite = {tests, COUNT_OF(tests)};

@@ -4,7 +4,7 @@
 
 #include "subject.h"
 
-/* A test's place in its suite is its number for subject_begin. */
+/* A test's place in its suite is its number for subject_run. */
 typedef struct trial_suite {
     const subject_test *tests;
     int64_t count;

@@ -44,6 +44,9 @@ aw_experts_desc trial_experts_desc(const trial *self, trial_side side) {
                              .x = input(self, ROLE_X, side),
                              .gate_up = input(self, ROLE_GATE_UP, side),
                              .down = input(self, ROLE_DOWN, side),
+                             .gate_up_scales = input(self, ROLE_GATE_UP_SCALES, side),
+                             .up_scales = input(self, ROLE_UP_SCALES, side),
+                             .down_scales = input(self, ROLE_DOWN_SCALES, side),
                              .ids = input(self, ROLE_IDS, side),
                              .weights = input(self, ROLE_WEIGHTS, side),
                              .expert_map = input(self, ROLE_EXPERT_MAP, side),
@@ -61,6 +64,12 @@ aw_moe_desc trial_moe_desc(const trial *self, trial_side side) {
                          .shared_gate_proj = input(self, ROLE_SHARED_GATE_PROJ, side),
                          .shared_up_proj = input(self, ROLE_SHARED_UP_PROJ, side),
                          .shared_down_proj = input(self, ROLE_SHARED_DOWN_PROJ, side),
+                         .gate_up_scales = input(self, ROLE_GATE_UP_SCALES, side),
+                         .up_scales = input(self, ROLE_UP_SCALES, side),
+                         .down_scales = input(self, ROLE_DOWN_SCALES, side),
+                         .shared_gate_proj_scales = input(self, ROLE_SHARED_GATE_PROJ_SCALES, side),
+                         .shared_up_proj_scales = input(self, ROLE_SHARED_UP_PROJ_SCALES, side),
+                         .shared_down_proj_scales = input(self, ROLE_SHARED_DOWN_PROJ_SCALES, side),
                          .shared_gate = input(self, ROLE_SHARED_GATE, side),
                          .y = output(self, ROLE_Y, side),
                          .ids = output(self, ROLE_IDS, side),
@@ -112,7 +121,13 @@ aw_problem trial_problem(const test_case *spec) {
                         .shared_gate_proj = block.shared_gate_proj,
                         .shared_up_proj = block.shared_up_proj,
                         .shared_down_proj = block.shared_down_proj,
-                        .shared_gate = block.shared_gate};
+                        .shared_gate = block.shared_gate,
+                        .gate_up_scales = block.gate_up_scales,
+                        .up_scales = block.up_scales,
+                        .down_scales = block.down_scales,
+                        .shared_gate_proj_scales = block.shared_gate_proj_scales,
+                        .shared_up_proj_scales = block.shared_up_proj_scales,
+                        .shared_down_proj_scales = block.shared_down_proj_scales};
 }
 
 static aw_status ask_workspace(const trial *self, int64_t *bytes) {
@@ -169,7 +184,8 @@ trial *trial_create(test_device *device, const test_case *spec) {
             operand_allocate(each, device, 0xA5);
             operand_fill_byte(each, 0xFF);
         } else if (has(self, which)) {
-            operand_allocate(each, device, aw_dtype_is_float(each->view.dtype) ? 0xFF : 0);
+            const bool is_integer = each->view.dtype == AW_I32 || each->view.dtype == AW_I64;
+            operand_allocate(each, device, is_integer ? 0 : 0xFF);
         }
     }
     (case_is_product(spec) ? product_fill_model : case_fill_model)(spec, self->operands,

@@ -1,7 +1,7 @@
 /* A case made real on a device: its buffers, its call, and the judgement of what the call did.
  *
- * The padding and guards of a float input hold NaN, and those of ids hold a valid id. Outputs start
- * as NaN or -1. The workspace starts as 0xFF and has exactly the reported size. */
+ * The padding and guards of a float or quantised input hold NaN, and those of ids hold a valid id.
+ * Outputs start as NaN or -1. The workspace starts as 0xFF and has exactly the reported size. */
 #ifndef CLI_TRIAL_TRIAL_H
 #define CLI_TRIAL_TRIAL_H
 

@@ -71,7 +71,12 @@ static trial *start(subject *self, test_case spec, bool thinned) {
     return trial_create(self->device, &spec);
 }
 
-trial *subject_start(subject *self, test_case spec) { return start(self, spec, false); }
+trial *subject_start(subject *self, test_case spec) {
+    if (case_is_quantised(&spec)) {
+        subject_fit_tokens(self, &spec);
+    }
+    return start(self, spec, false);
+}
 
 void subject_finish(subject *self, trial *done, const char *verdict) {
     if (!verdict) {
@@ -120,11 +125,10 @@ static void run_pairing(void **state) {
         if (!(ops & op)) {
             continue;
         }
-        if (!subject_begin(row, (aw_op)op, pair->number)) {
+        if (!subject_run(row, pair->test, (aw_op)op, pair->number)) {
             STOP_TEST("%s refuses the plainest case of an operation that it serves: %s", row->name,
                       aw_last_error());
         }
-        pair->test->run(row);
     }
     if (row->cases.failed > before.failed) {
         fail_msg("%lld wrong cases, %lld right", (long long)(row->cases.failed - before.failed),
@@ -163,7 +167,9 @@ static int run_group(subject *row, const subject_test *tests, int64_t count) {
     struct CMUnitTest *units = allocate_or_stop(count * (int64_t)sizeof *units);
     size_t used = 0;
     for (int64_t i = 0; i < count; i++) {
-        if (ops_to_run(row->kernel, tests[i].ops) &&
+        const bool is_for_row =
+            tests[i].weights == IN_TYPE_OF_X || !row->kernel || row->kernel->quantised;
+        if (is_for_row && ops_to_run(row->kernel, tests[i].ops) &&
             is_wanted("ANYWARP_TEST_ONLY", tests[i].name, "")) {
             const uint64_t number = number_from("ANYWARP_TEST_SEED") * 100 + (uint64_t)i;
             pairs[used] = (pairing){row, &tests[i], number};
