@@ -201,7 +201,13 @@ typedef enum aw_int4_layout {
 } aw_int4_layout;
 
 /* A checkpoint's tensors for a matrix [N, K] with G = ceil(K / group size) groups in a row. A
- * weight is (its number - the zero point) times the scale. All are in host memory. */
+ * weight is (its number - the zero point) times the scale. All are in host memory, and several
+ * threads may pack at once.
+ *
+ * AW_GPTQ's zero points are read as GPTQModel writes them: less 0x11111111 on the whole word. Where
+ * writers differ, the answer is AW_UNSUPPORTED: for a word whose top byte is 0xFF, which AutoGPTQ
+ * leaves after a zero point of 0, and for qzeros that are all 8s, like AW_GPTQ_V2's symmetric ones.
+ */
 typedef struct aw_int4_desc {
     size_t struct_size;
     int64_t layout;    /* an aw_int4_layout */
@@ -213,6 +219,10 @@ typedef struct aw_int4_desc {
 } aw_int4_desc;
 
 AW_API aw_status aw_int4_pack(const aw_int4_desc *desc);
+
+/* The way back, to a form that may be stored: reads packed, and writes qweight, scales and qzeros.
+ * The layout is AW_GPTQ_V2. The scales are exact in the type that they were packed from. */
+AW_API aw_status aw_int4_unpack(const aw_int4_desc *desc);
 
 /* ---- Products ----
  *

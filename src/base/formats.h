@@ -9,7 +9,7 @@
  *                spreads the rows over the banks of shared memory. A unit is eight 16-bit values,
  *                and bits 4 i to 4 i + 3 of value p are the number q of its column 8 i + p.
  *   32 a group   [group][row] words: the bits of the fp32 scale, whose low byte a 16-bit scale
- *                leaves free for the zero point z, from 0 to 16.
+ *                leaves free for the zero point z, from 0 to 15.
  *
  * The weight is (q - z) times the scale. So a shift and a mask give eight adjacent columns on a
  * CPU, or a register of a matrix instruction on a GPU, and the scales arrive with their weights. */

@@ -1,4 +1,4 @@
-/* aw_int4_pack: a checkpoint's int4 tensors into the layout of base/formats.h, on the host. */
+/* A checkpoint's int4 tensors into the layout of base/formats.h and back, on the host. */
 #include "base/descriptor.h"
 #include "base/elements.h"
 #include "base/formats.h"
@@ -9,7 +9,27 @@
 
 #include <inttypes.h>
 
-enum { WORD_NUMBERS = 8, SYMMETRIC_ZERO = 8 };
+enum {
+    WORD_NUMBERS = 8,
+    RECORD_UNITS = AW_RECORD_COLUMNS / AW_UNIT_COLUMNS,
+    UNIT_VALUES = 8, /* of 16 bits */
+    VALUE_NUMBERS = 4
+};
+
+/* Words of eight equal numbers. */
+static const uint32_t ones = 0x11111111U;
+static const uint32_t eights = 0x88888888U;
+
+/* One unit of each row of a band is 32 words of a checkpoint. Each quarter of them holds the
+ * numbers that take one place in the 16-bit values. */
+typedef struct unit_words {
+    uint32_t quarter[VALUE_NUMBERS][8];
+} unit_words;
+
+/* [w][n] gathers number n of word w of each quarter. */
+typedef struct unit_values {
+    uint16_t of_word[8][WORD_NUMBERS];
+} unit_values;
 
 int64_t aw_int4_bytes(aw_dtype dtype, int64_t rows, int64_t columns) {
     if (!AW_IS_INT4(dtype) || rows < 0 || rows % AW_BAND_ROWS != 0 || columns < 0) {
@@ -22,80 +42,205 @@ int64_t aw_int4_bytes(aw_dtype dtype, int64_t rows, int64_t columns) {
     return overflow ? -1 : bytes;
 }
 
-static uint32_t word_at(const aw_tensor *words, int64_t row, int64_t column) {
-    return ((const uint32_t *)words->data)[row * words->stride[0] + column * words->stride[1]];
+static uint32_t *word_at(const aw_tensor *words, int64_t row, int64_t column) {
+    return (uint32_t *)words->data + row * words->stride[0] + column * words->stride[1];
+}
+
+static char *unit_at(char *record, int64_t row, int unit) {
+    return record + AW_UNIT_OFFSET(row, unit);
 }
 
 /* AWQ's words hold the even features in their low half, and the odd ones in their high. */
-static uint32_t awq_number(uint32_t word, int feature) {
-    return word >> (feature % 2 * 16 + feature / 2 * 4) & 15;
-}
+static int awq_place(int row) { return row % 2 * 4 + row / 2; }
 
-static uint32_t zero_point(const aw_int4_desc *from, int64_t group, int64_t band, int row) {
+/* A band's zero points, in the layout's order. GPTQModel subtracts the classic format's ones from
+ * the whole word, so a zero point of 0 borrows from the next, and only this sum gives both back. */
+static uint32_t zero_points(const aw_int4_desc *from, int64_t group, int64_t band) {
     if (from->qzeros.dtype == AW_DTYPE_NONE) {
-        return SYMMETRIC_ZERO;
+        return eights;
     }
-    const uint32_t word = word_at(&from->qzeros, group, band);
-    if (from->layout == AW_AWQ) {
-        return awq_number(word, row);
-    }
-    return (word + (from->layout == AW_GPTQ ? 0x11111111U : 0)) >> (row * 4) & 15;
+    return *word_at(&from->qzeros, group, band) + (from->layout == AW_GPTQ ? ones : 0);
 }
 
-static uint32_t number_at(const aw_int4_desc *from, int64_t band, int row, int64_t column) {
-    if (from->layout == AW_AWQ) {
-        return awq_number(word_at(&from->qweight, column, band), row);
-    }
-    const uint32_t word = word_at(&from->qweight, column / WORD_NUMBERS, band * AW_BAND_ROWS + row);
-    return word >> (column % WORD_NUMBERS * 4) & 15;
-}
-
-static uint32_t group_word(const aw_int4_desc *from, int64_t group, int64_t band, int row) {
+static void pack_group(const aw_int4_desc *from, int64_t group, int64_t band,
+                       uint32_t words[AW_BAND_ROWS]) {
     const aw_tensor *scales = &from->scales;
-    const int64_t at = group * scales->stride[0] + (band * AW_BAND_ROWS + row) * scales->stride[1];
-    return aw_float_to_bits(aw_load_float(scales->data, scales->dtype, at)) |
-           zero_point(from, group, band, row);
+    const uint16_t *first = (const uint16_t *)scales->data + group * scales->stride[0] +
+                            band * AW_BAND_ROWS * scales->stride[1];
+    uint16_t bits[AW_BAND_ROWS];
+    for (int row = 0; row < AW_BAND_ROWS; row++) {
+        bits[row] = first[row * scales->stride[1]];
+    }
+    const uint32_t if_f16 = scales->dtype == AW_F16 ? UINT32_MAX : 0;
+    for (int row = 0; row < AW_BAND_ROWS; row++) {
+        words[row] = (aw_float_to_bits(aw_f16_to_float(bits[row])) & if_f16) |
+                     (aw_float_to_bits(aw_bf16_to_float(bits[row])) & ~if_f16);
+    }
+    const uint32_t zeros = zero_points(from, group, band);
+    for (int row = 0; row < AW_BAND_ROWS; row++) {
+        words[row] |= zeros >> 4 * (from->layout == AW_AWQ ? awq_place(row) : row) & 15;
+    }
 }
 
-static void pack_record(const aw_int4_desc *from, int64_t band, int64_t first_column, char *to) {
-    const int group_columns = AW_GROUP_COLUMNS(from->packed.dtype);
-    const int64_t columns = from->packed.shape[1];
-    for (int row = 0; row < AW_BAND_ROWS; row++) {
-        for (int unit = 0; unit < AW_RECORD_COLUMNS / AW_UNIT_COLUMNS; unit++) {
-            const int64_t first = first_column + (int64_t)unit * AW_UNIT_COLUMNS;
-            const int64_t group = first / group_columns;
-            const uint32_t word =
-                group < from->scales.shape[0] ? group_word(from, group, band, row) : 0;
-            uint16_t values[8] = {0};
-            for (int i = 0; i < AW_UNIT_COLUMNS; i++) {
-                const uint32_t number = first + i < columns ? number_at(from, band, row, first + i)
-                                                            : word & AW_ZERO_POINT_MASK;
-                values[i % 8] |= (uint16_t)(number << (i / 8 * 4));
-            }
-            memcpy(to + AW_UNIT_OFFSET(row, unit), values, sizeof values);
-            memcpy(to + AW_WORD_OFFSET(row, unit * AW_UNIT_COLUMNS / group_columns), &word,
-                   sizeof word);
+/* GPTQ has a word for each row and 8 columns, and AWQ one for each column. Those past K are 0. */
+static void read_unit(const aw_int4_desc *from, int64_t band, int64_t column, unit_words *to) {
+    const aw_tensor *qweight = &from->qweight;
+    const bool awq = from->layout == AW_AWQ;
+    const int64_t step = qweight->stride[awq ? 0 : 1];
+    for (int i = 0; i < VALUE_NUMBERS; i++, column += WORD_NUMBERS) {
+        const int64_t left = from->packed.shape[1] - column;
+        if (left < WORD_NUMBERS) {
+            memset(to->quarter[i], 0, sizeof to->quarter[i]);
+        }
+        if (left <= 0) {
+            continue;
+        }
+        const uint32_t *first = awq ? word_at(qweight, column, band)
+                                    : word_at(qweight, column / WORD_NUMBERS, band * AW_BAND_ROWS);
+        if (!awq && step == 1) {
+            memcpy(to->quarter[i], first, sizeof to->quarter[i]);
+            continue;
+        }
+        for (int w = 0; w < 8 && (!awq || w < left); w++) {
+            to->quarter[i][w] = first[w * step];
         }
     }
 }
 
-static aw_status add_input(aw_operands *operands, const char *name, aw_tensor *tensor,
-                           unsigned types, int64_t rows, const char *rows_are, int64_t columns,
-                           const char *columns_are) {
-    AW_TRY(aw_add_operand(operands, name, tensor, AW_INPUT, 2, types));
-    AW_TRY(aw_expect_size(name, tensor, 0, rows, rows_are));
-    return aw_expect_size(name, tensor, 1, columns, columns_are);
+/* On bytes, which compilers turn into vector instructions. */
+static void interleave(const unit_words *words, unit_values *values) {
+    const uint8_t *q[VALUE_NUMBERS];
+    for (int i = 0; i < VALUE_NUMBERS; i++) {
+        q[i] = (const uint8_t *)words->quarter[i];
+    }
+    uint8_t *to = (uint8_t *)values;
+    for (size_t b = 0; b < sizeof words->quarter[0]; b++) {
+        to[4 * b] = (uint8_t)((q[0][b] & 0x0F) | q[1][b] << 4);
+        to[4 * b + 1] = (uint8_t)((q[2][b] & 0x0F) | q[3][b] << 4);
+        to[4 * b + 2] = (uint8_t)(q[0][b] >> 4 | (q[1][b] & 0xF0));
+        to[4 * b + 3] = (uint8_t)(q[2][b] >> 4 | (q[3][b] & 0xF0));
+    }
 }
 
-static aw_status add_qweight(aw_operands *operands, aw_int4_desc *desc) {
+static void pack_unit(const aw_int4_desc *from, int64_t band, int64_t column, int unit,
+                      char *record) {
+    unit_words words;
+    unit_values values;
+    read_unit(from, band, column, &words);
+    interleave(&words, &values);
+    if (from->layout != AW_AWQ) {
+        for (int row = 0; row < AW_BAND_ROWS; row++) {
+            memcpy(unit_at(record, row, unit), values.of_word[row], AW_UNIT_BYTES);
+        }
+        return;
+    }
+    uint16_t of_place[WORD_NUMBERS][UNIT_VALUES];
+    for (int p = 0; p < UNIT_VALUES; p++) {
+        for (int place = 0; place < WORD_NUMBERS; place++) {
+            of_place[place][p] = values.of_word[p][place];
+        }
+    }
+    for (int row = 0; row < AW_BAND_ROWS; row++) {
+        memcpy(unit_at(record, row, unit), of_place[awq_place(row)], AW_UNIT_BYTES);
+    }
+}
+
+/* A column past K gets its zero point, and so a weight of 0. */
+static void pad_record(int32_t dtype, int columns, char *record) {
+    for (int row = 0; row < AW_BAND_ROWS; row++) {
+        for (int column = columns; column < AW_RECORD_COLUMNS; column++) {
+            uint32_t word;
+            uint16_t value;
+            char *at = unit_at(record, row, column / AW_UNIT_COLUMNS) +
+                       column % UNIT_VALUES * sizeof value;
+            const int shift = column % AW_UNIT_COLUMNS / UNIT_VALUES * 4;
+            memcpy(&word, record + AW_WORD_OFFSET(row, column / AW_GROUP_COLUMNS(dtype)),
+                   sizeof word);
+            memcpy(&value, at, sizeof value);
+            value = (uint16_t)((value & ~(15U << shift)) | (word & AW_ZERO_POINT_MASK) << shift);
+            memcpy(at, &value, sizeof value);
+        }
+    }
+}
+
+static void pack_record(const aw_int4_desc *from, int64_t band, int64_t index, char *record) {
+    const int32_t dtype = from->packed.dtype;
+    const int64_t column = index * AW_RECORD_COLUMNS;
+    for (int unit = 0; unit < RECORD_UNITS; unit++) {
+        pack_unit(from, band, column + (int64_t)unit * AW_UNIT_COLUMNS, unit, record);
+    }
+    for (int group = 0; group < AW_RECORD_GROUPS(dtype); group++) {
+        uint32_t words[AW_BAND_ROWS] = {0};
+        if (index * AW_RECORD_GROUPS(dtype) + group < from->scales.shape[0]) {
+            pack_group(from, index * AW_RECORD_GROUPS(dtype) + group, band, words);
+        }
+        memcpy(record + AW_WORD_OFFSET(0, group), words, sizeof words);
+    }
+    if (from->packed.shape[1] - column < AW_RECORD_COLUMNS) {
+        pad_record(dtype, (int)(from->packed.shape[1] - column), record);
+    }
+}
+
+static void unpack_unit(const aw_int4_desc *to, int64_t row, int64_t column, const char *unit) {
+    uint16_t values[UNIT_VALUES];
+    memcpy(values, unit, sizeof values);
+    for (int i = 0; i < VALUE_NUMBERS && column < to->packed.shape[1];
+         i++, column += WORD_NUMBERS) {
+        uint32_t word = 0;
+        for (int p = 0; p < UNIT_VALUES; p++) {
+            word |= (values[p] >> 4 * i & 15U) << 4 * p;
+        }
+        *word_at(&to->qweight, column / WORD_NUMBERS, row) = word;
+    }
+}
+
+static void unpack_record(const aw_int4_desc *to, int64_t band, int64_t index, char *record) {
+    const aw_tensor *scales = &to->scales;
+    const int64_t first_row = band * AW_BAND_ROWS;
+    for (int row = 0; row < AW_BAND_ROWS; row++) {
+        for (int unit = 0; unit < RECORD_UNITS; unit++) {
+            unpack_unit(to, first_row + row, (index * RECORD_UNITS + unit) * AW_UNIT_COLUMNS,
+                        unit_at(record, row, unit));
+        }
+    }
+    const int groups = AW_RECORD_GROUPS(to->packed.dtype);
+    for (int g = 0; g < groups && index * groups + g < scales->shape[0]; g++) {
+        const int64_t group = index * groups + g;
+        uint32_t words[AW_BAND_ROWS];
+        uint32_t zeros = 0;
+        memcpy(words, record + AW_WORD_OFFSET(0, g), sizeof words);
+        for (int row = 0; row < AW_BAND_ROWS; row++) {
+            zeros |= (words[row] & AW_ZERO_POINT_MASK) << 4 * row;
+            aw_store_float(scales->data, scales->dtype,
+                           group * scales->stride[0] + (first_row + row) * scales->stride[1],
+                           aw_bits_to_float(words[row] & ~(uint32_t)AW_ZERO_POINT_MASK));
+        }
+        *word_at(&to->qzeros, group, band) = zeros;
+    }
+}
+
+typedef struct side {
+    int64_t size;
+    const char *meaning;
+} side;
+
+static aw_status add_matrix(aw_operands *operands, const char *name, aw_tensor *tensor,
+                            aw_role role, unsigned types, side rows, side columns) {
+    AW_TRY(aw_add_operand(operands, name, tensor, role, 2, types));
+    AW_TRY(aw_expect_size(name, tensor, 0, rows.size, rows.meaning));
+    return aw_expect_size(name, tensor, 1, columns.size, columns.meaning);
+}
+
+static aw_status add_qweight(aw_operands *operands, aw_int4_desc *desc, aw_role role) {
     const int64_t n = desc->packed.shape[0];
     const int64_t k = desc->packed.shape[1];
     if (desc->layout == AW_AWQ) {
-        return add_input(operands, "qweight", &desc->qweight, AW_TYPE(AW_I32), k, "K, for AWQ",
-                         n / WORD_NUMBERS, "N / 8, for AWQ");
+        return add_matrix(operands, "qweight", &desc->qweight, role, AW_TYPE(AW_I32),
+                          (side){k, "K, for AWQ"}, (side){n / WORD_NUMBERS, "N / 8, for AWQ"});
     }
-    return add_input(operands, "qweight", &desc->qweight, AW_TYPE(AW_I32),
-                     aw_ceil_div(k, WORD_NUMBERS), "K / 8, for GPTQ", n, "N, for GPTQ");
+    return add_matrix(operands, "qweight", &desc->qweight, role, AW_TYPE(AW_I32),
+                      (side){aw_ceil_div(k, WORD_NUMBERS), "K / 8, for GPTQ"},
+                      (side){n, "N, for GPTQ"});
 }
 
 static aw_status check_order(aw_operands *operands, aw_int4_desc *desc) {
@@ -118,42 +263,82 @@ static aw_status check_order(aw_operands *operands, aw_int4_desc *desc) {
     return AW_OK;
 }
 
-static aw_status check_tensors(aw_int4_desc *desc) {
+/* For a zero point of 0, AutoGPTQ 0.7 sets every bit from there up, which loses the rest of the
+ * word. GPTQModel writes a top byte of 0xFF for zero points that end in 0, 1, and nothing tells the
+ * two apart. A symmetric checkpoint holds 7s; with 8s, vLLM reads zero points of 8 and GPTQModel
+ * of 9. */
+static aw_status check_classic_zeros(const aw_tensor *qzeros) {
+    bool all_eights = qzeros->shape[0] > 0 && qzeros->shape[1] > 0;
+    for (int64_t group = 0; group < qzeros->shape[0]; group++) {
+        for (int64_t band = 0; band < qzeros->shape[1]; band++) {
+            const uint32_t word = *word_at(qzeros, group, band);
+            all_eights = all_eights && word == eights;
+            if (word >> 24 == 0xFF) {
+                return AW_FAIL(AW_UNSUPPORTED,
+                               "qzeros[%" PRId64 ", %" PRId64 "] is 0x%08" PRIX32
+                               ", which is ambiguous in the classic GPTQ format: AutoGPTQ loses "
+                               "the zero points after one of 0. Use gptq_v2",
+                               group, band, word);
+            }
+        }
+    }
+    if (all_eights) {
+        return AW_FAIL(AW_UNSUPPORTED, "qzeros is all 8s, as in a symmetric gptq_v2 checkpoint, "
+                                       "but the format is classic GPTQ, where that would mean 9");
+    }
+    return AW_OK;
+}
+
+/* `role` is that of the checkpoint's tensors. */
+static aw_status check_tensors(aw_int4_desc *desc, aw_role role) {
     if (desc->layout < AW_GPTQ || desc->layout > AW_AWQ) {
         return AW_FAIL(AW_INVALID_ARGUMENT, "layout is %" PRId64 ", which is no aw_int4_layout",
                        desc->layout);
     }
+    if (role == AW_OUTPUT && desc->layout != AW_GPTQ_V2) {
+        return AW_FAIL(AW_UNSUPPORTED, "layout is %" PRId64 ", but only AW_GPTQ_V2 is unpacked to",
+                       desc->layout);
+    }
     AW_TRY(aw_check_form("packed", &desc->packed, 2, AW_INT4_TYPES));
     aw_operands operands = {0};
-    AW_TRY(aw_add_weight(&operands, "packed", &desc->packed, AW_OUTPUT, 2, AW_BF16));
+    AW_TRY(aw_add_weight(&operands, "packed", &desc->packed,
+                         role == AW_INPUT ? AW_OUTPUT : AW_INPUT, 2, AW_BF16));
     const int64_t n = desc->packed.shape[0];
-    const int64_t groups = aw_ceil_div(desc->packed.shape[1], AW_GROUP_COLUMNS(desc->packed.dtype));
-    AW_TRY(add_qweight(&operands, desc));
-    AW_TRY(add_input(&operands, "scales", &desc->scales, AW_TYPE(AW_F16) | AW_TYPE(AW_BF16), groups,
-                     "one for each group", n, "N"));
-    if (aw_is_given(&desc->qzeros) || desc->layout == AW_AWQ) {
-        AW_TRY(add_input(&operands, "qzeros", &desc->qzeros, AW_TYPE(AW_I32), groups,
-                         "one for each group", n / WORD_NUMBERS, "N / 8"));
+    const side groups = {aw_ceil_div(desc->packed.shape[1], AW_GROUP_COLUMNS(desc->packed.dtype)),
+                         "one for each group"};
+    AW_TRY(add_qweight(&operands, desc, role));
+    AW_TRY(add_matrix(&operands, "scales", &desc->scales, role, AW_TYPE(AW_F16) | AW_TYPE(AW_BF16),
+                      groups, (side){n, "N"}));
+    if (aw_is_given(&desc->qzeros) || desc->layout == AW_AWQ || role == AW_OUTPUT) {
+        AW_TRY(add_matrix(&operands, "qzeros", &desc->qzeros, role, AW_TYPE(AW_I32), groups,
+                          (side){n / WORD_NUMBERS, "N / 8"}));
     }
     AW_TRY(check_order(&operands, desc));
+    if (desc->layout == AW_GPTQ && aw_is_given(&desc->qzeros)) {
+        AW_TRY(check_classic_zeros(&desc->qzeros));
+    }
     const aw_problem no_problem = {0};
     return aw_check_overlaps(&operands, &no_problem, NULL, 0);
 }
 
-aw_status aw_int4_pack(const aw_int4_desc *desc) {
+static aw_status convert(const aw_int4_desc *desc, aw_role role) {
     aw_int4_desc own;
     AW_TRY(
         aw_read_descriptor("desc", desc, AW_SIZE_THROUGH(aw_int4_desc, packed), &own, sizeof own));
-    AW_TRY(check_tensors(&own));
+    AW_TRY(check_tensors(&own, role));
     const aw_tensor *packed = &own.packed;
     /* Records of the same columns read the same lines of the checkpoint. */
     for (int64_t record = 0; packed->shape[0] > 0 && record * AW_RECORD_COLUMNS < packed->shape[1];
          record++) {
         for (int64_t band = 0; band < packed->shape[0] / AW_BAND_ROWS; band++) {
-            pack_record(&own, band, record * AW_RECORD_COLUMNS,
-                        (char *)packed->data + band * AW_BAND_ROWS * packed->stride[0] +
-                            record * AW_RECORD_BYTES(packed->dtype));
+            char *at = (char *)packed->data + band * AW_BAND_ROWS * packed->stride[0] +
+                       record * AW_RECORD_BYTES(packed->dtype);
+            (role == AW_INPUT ? pack_record : unpack_record)(&own, band, record, at);
         }
     }
     return AW_OK;
 }
+
+aw_status aw_int4_pack(const aw_int4_desc *desc) { return convert(desc, AW_INPUT); }
+
+aw_status aw_int4_unpack(const aw_int4_desc *desc) { return convert(desc, AW_OUTPUT); }
