@@ -32,7 +32,7 @@ double product_bytes(const product_shape *shape) {
     const aw_tensor weight =
         weight_tensor(weight_dtype(shape->format, shape->dtype), 0, shape->n, shape->k);
     const int64_t x_and_y = shape->m * (shape->k + shape->n) * aw_dtype_bytes(shape->dtype);
-    return (double)shape->batch * (double)(x_and_y + weight.bytes + scales_tensor(&weight).bytes);
+    return (double)shape->batch * (double)(x_and_y + weight.bytes + scales_for(&weight).bytes);
 }
 
 double product_flops(const product_shape *shape) {
@@ -44,7 +44,7 @@ static aw_linear_desc lay_out(const product_shape *s) {
     aw_linear_desc layer = AW_INIT(aw_linear_desc);
     layer.x = weight_tensor(s->dtype, s->batch, s->m, s->k);
     layer.weight = weight_tensor(weight_dtype(s->format, s->dtype), s->batch, s->n, s->k);
-    layer.weight_scales = scales_tensor(&layer.weight);
+    layer.weight_scales = scales_for(&layer.weight);
     layer.y = weight_tensor(s->dtype, s->batch, s->m, s->n);
     return layer;
 }

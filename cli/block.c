@@ -58,13 +58,13 @@ block_layout lay_out_block(const block_shape *shape, aw_dtype dtype, block_forma
         parts[part] = weight_tensor(weight_dtype(formats.of[part], dtype), sizes[part].count,
                                     sizes[part].rows, sizes[part].columns);
         if (formats.of[part]) {
-            parts[scales_of(part)] = scales_tensor(&parts[part]);
+            parts[scales_of(part)] = scales_for(&parts[part]);
         }
     }
     if (formats.up_scales_apart) {
         aw_tensor half = parts[PART_GATE_UP];
         half.shape[1] = shape->width;
-        parts[PART_GATE_UP_SCALES] = parts[PART_UP_SCALES] = scales_tensor(&half);
+        parts[PART_GATE_UP_SCALES] = parts[PART_UP_SCALES] = scales_for(&half);
     }
     for (int part = 0; part < PART_COUNT; part++) {
         layout.offsets[part] = aw_reserve(&layout.bytes, parts[part].bytes);

@@ -75,7 +75,7 @@ aw_tensor weight_tensor(aw_dtype dtype, int64_t count, int64_t rows, int64_t col
                      : aw_matrix(NULL, bytes, dtype, rows, columns);
 }
 
-aw_tensor scales_tensor(const aw_tensor *weights) {
+aw_tensor scales_for(const aw_tensor *weights) {
     if (weights->dtype != AW_F8_E4M3) {
         return (aw_tensor){0};
     }

@@ -33,6 +33,6 @@ static inline aw_dtype weight_dtype(aw_dtype format, aw_dtype dtype) {
 aw_tensor weight_tensor(aw_dtype dtype, int64_t count, int64_t rows, int64_t columns);
 
 /* Likewise the fp32 scales of FP8 weights, and all zeros for any others. */
-aw_tensor scales_tensor(const aw_tensor *weights);
+aw_tensor scales_for(const aw_tensor *weights);
 
 #endif
