@@ -4,6 +4,7 @@
 
 #include "base/kernel.h"
 #include "base/sizes.h"
+#include "base/weights.h"
 
 static inline int64_t aw_index_of(const aw_tensor *matrix, int64_t row, int64_t column) {
     return row * matrix->stride[0] + column * matrix->stride[1];
@@ -23,10 +24,33 @@ static inline aw_cpu_matrix aw_cpu_matrix_at(aw_matrices_view view, int64_t inde
                            view.column_stride * element};
 }
 
-/* The part that begins at this element. */
+/* What the first columns of a row take, or for int4 those of a band. */
+static inline int64_t aw_bytes_along(aw_cpu_matrix matrix, int64_t columns) {
+    return AW_IS_INT4(matrix.dtype)
+               ? aw_ceil_div(columns, AW_RECORD_COLUMNS) * AW_RECORD_BYTES(matrix.dtype)
+               : columns * matrix.column_bytes;
+}
+
+/* The rows whose bytes lie among each other. */
+static inline int64_t aw_rows_together(aw_dtype dtype) {
+    return AW_IS_INT4(dtype) ? AW_BAND_ROWS : 1;
+}
+
+/* The part that begins at this element, which for int4 begins a record. */
 static inline aw_cpu_matrix aw_cpu_corner(aw_cpu_matrix matrix, int64_t row, int64_t column) {
-    matrix.data += row * matrix.row_bytes + column * matrix.column_bytes;
+    matrix.data += row * matrix.row_bytes + aw_bytes_along(matrix, column);
     return matrix;
+}
+
+typedef struct aw_cpu_weights {
+    aw_cpu_matrix values;
+    aw_scales scales;
+} aw_cpu_weights;
+
+/* One of the matrices, from this row on. */
+static inline aw_cpu_weights aw_cpu_weights_at(aw_matrices_view view, int64_t index, int64_t row) {
+    return (aw_cpu_weights){aw_cpu_corner(aw_cpu_matrix_at(view, index), row, 0),
+                            aw_weights_from(view, index, row).scales};
 }
 
 static inline bool aw_has_dense_rows(aw_cpu_matrix matrix) {

@@ -121,14 +121,13 @@ static void activate(void *user, int64_t index, aw_scratch *scratch) {
     const int64_t parts = aw_ceil_div(experts->width, experts->task_features);
     const aw_route_group *group = &experts->sorted.groups[index / parts];
     const int64_t column = index % parts * experts->task_features;
-    const aw_block block = {
-        .inputs = c->x,
-        .row_of = experts->sorted.tokens + group->first,
-        .weights = aw_cpu_corner(aw_cpu_matrix_at(experts->gate, group->expert), column, 0),
-        .second = aw_cpu_corner(aw_cpu_matrix_at(experts->up, group->expert), column, 0),
-        .rows = group->count,
-        .features = aw_min(experts->task_features, experts->width - column),
-        .terms = c->problem->hidden};
+    const aw_block block = {.inputs = c->x,
+                            .row_of = experts->sorted.tokens + group->first,
+                            .weights = aw_cpu_weights_at(experts->gate, group->expert, column),
+                            .second = aw_cpu_weights_at(experts->up, group->expert, column),
+                            .rows = group->count,
+                            .features = aw_min(experts->task_features, experts->width - column),
+                            .terms = c->problem->hidden};
     aw_multiply(experts->gate_up_method, &block, scratch);
     for (int64_t i = 0; i < block.rows; i++) {
         c->loops->swiglu(scratch->sums[i], scratch->sums[i] + AW_SECOND_SUMS, block.features);
@@ -139,9 +138,8 @@ static void activate(void *user, int64_t index, aw_scratch *scratch) {
 
 /* ---- Down, and the weighted sum ---- */
 
-static aw_cpu_matrix down_of(const bank *experts, int64_t group, int64_t column) {
-    return aw_cpu_corner(aw_cpu_matrix_at(experts->down, experts->sorted.groups[group].expert),
-                         column, 0);
+static aw_cpu_weights down_of(const bank *experts, int64_t group, int64_t column) {
+    return aw_cpu_weights_at(experts->down, experts->sorted.groups[group].expert, column);
 }
 
 static void add_outputs(const bank *experts, int64_t column, int64_t columns, float *sums,
@@ -149,13 +147,14 @@ static void add_outputs(const bank *experts, int64_t column, int64_t columns, fl
     const aw_sorted_routes *sorted = &experts->sorted;
     for (int64_t g = 0; g < sorted->group_count; g++) {
         const int64_t first = sorted->groups[g].first;
-        const aw_block block = {
-            .inputs = aw_cpu_corner(experts->activations, first, 0),
-            .weights = down_of(experts, g, column),
-            .next = g + 1 < sorted->group_count ? down_of(experts, g + 1, column).data : NULL,
-            .rows = sorted->groups[g].count,
-            .features = columns,
-            .terms = experts->width};
+        const aw_block block = {.inputs = aw_cpu_corner(experts->activations, first, 0),
+                                .weights = down_of(experts, g, column),
+                                .next = g + 1 < sorted->group_count
+                                            ? down_of(experts, g + 1, column).values.data
+                                            : NULL,
+                                .rows = sorted->groups[g].count,
+                                .features = columns,
+                                .terms = experts->width};
         aw_multiply(experts->down_method, &block, scratch);
         for (int64_t i = 0; i < block.rows; i++) {
             aw_add_scaled(sums + sorted->tokens[first + i] * columns, sorted->weights[first + i],
@@ -248,12 +247,11 @@ static void prepare_routed(call *c) {
         report_routing(p, routing.ids.data, routing.weights.data);
     }
     bank *experts = &c->routed;
-    *experts = (bank){.gate = aw_matrices_of(&p->gate_up),
-                      .up = aw_matrices_of(&p->gate_up),
-                      .down = aw_matrices_of(&p->down),
+    *experts = (bank){.gate = aw_projection_of(p, AW_GATE_PROJ),
+                      .up = aw_projection_of(p, AW_UP_PROJ),
+                      .down = aw_projection_of(p, AW_DOWN_PROJ),
                       .width = p->width,
                       .expert_rows = (double)(p->tokens * p->top_k) / (double)p->global_experts};
-    experts->up.data += p->width * experts->up.row_stride * aw_dtype_bytes(p->dtype);
     place_bank(c, experts, &c->at.routed);
     aw_sort_routes(p, &routing.ids, &routing.weights, (int32_t *)(c->workspace + c->at.cursors),
                    &experts->sorted);
@@ -262,9 +260,9 @@ static void prepare_routed(call *c) {
 static void prepare_shared(call *c) {
     const aw_problem *p = c->problem;
     bank *expert = &c->shared;
-    *expert = (bank){.gate = aw_matrices_of(&p->shared_gate_proj),
-                     .up = aw_matrices_of(&p->shared_up_proj),
-                     .down = aw_matrices_of(&p->shared_down_proj),
+    *expert = (bank){.gate = aw_projection_of(p, AW_SHARED_GATE_PROJ),
+                     .up = aw_projection_of(p, AW_SHARED_UP_PROJ),
+                     .down = aw_projection_of(p, AW_SHARED_DOWN_PROJ),
                      .width = p->shared_width,
                      .expert_rows = (double)p->tokens};
     place_bank(c, expert, &c->at.shared);
@@ -284,8 +282,7 @@ static void prepare_shared(call *c) {
 static void share_out(const call *c, bank *experts) {
     if (experts->sorted.group_count > 0) {
         const aw_weight_set weights = {c->routed.sorted.group_count + c->shared.sorted.group_count,
-                                       experts->width,
-                                       c->problem->hidden * aw_dtype_bytes(c->problem->dtype)};
+                                       experts->width, c->problem->hidden, experts->gate.dtype};
         experts->task_features =
             aw_task_features(experts->gate_up_method, weights, AW_SECOND_SUMS, c->threads);
     }
@@ -311,7 +308,7 @@ aw_status aw_cpu_moe(aw_pool *pool, const aw_loops *loops, const aw_problem *p, 
     share_out(&c, &c.shared);
     aw_parallel_for(pool, activation_tasks(&c.routed) + activation_tasks(&c.shared), activate, &c,
                     c.scratch);
-    const aw_weight_set down = {1, p->hidden, p->width * aw_dtype_bytes(p->dtype)};
+    const aw_weight_set down = {1, p->hidden, p->width, c.routed.down.dtype};
     c.task_columns = aw_task_features(c.routed.down_method, down, AW_MOST_FEATURES, c.threads);
     aw_parallel_for(pool, aw_ceil_div(p->hidden, c.task_columns), project_down, &c, c.scratch);
     aw_return_scratch(pool, c.scratch);

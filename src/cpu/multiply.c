@@ -1,5 +1,7 @@
 #include "cpu/multiply.h"
 
+#include "base/elements.h"
+
 #include <string.h>
 
 /* From about here on, turning the weights into panels costs less than it saves. */
@@ -9,10 +11,11 @@ aw_method aw_method_for(const aw_loops *loops, aw_matrices_view weights, double 
     if (loops->general && (weights.dtype != AW_BF16 || weights.column_stride != 1)) {
         loops = loops->general;
     }
-    if (weights.column_stride == 1 && rows <= DOTS_ROWS) {
+    const bool dense_rows = weights.column_stride == 1 || AW_IS_QUANTISED(weights.dtype);
+    if (dense_rows && rows <= DOTS_ROWS) {
         return (aw_method){loops, loops->dots, false, AW_STREAMED_ROWS};
     }
-    if (weights.column_stride != 1 && weights.row_stride == 1 && rows <= COLUMNS_ROWS) {
+    if (!dense_rows && weights.row_stride == 1 && rows <= COLUMNS_ROWS) {
         return (aw_method){loops, loops->columns, false, AW_STREAMED_ROWS};
     }
     return (aw_method){loops, loops->panels, true, AW_BLOCKED_ROWS};
@@ -33,53 +36,84 @@ static int64_t tasks_a_thread(aw_method method, double thread_bytes) {
 }
 
 int64_t aw_task_features(aw_method method, aw_weight_set weights, int64_t most, int threads) {
-    const double bytes =
-        (double)weights.count * (double)weights.features * (double)weights.row_bytes;
+    const double bytes = (double)weights.count * (double)weights.features * (double)weights.terms *
+                         aw_bytes_per_weight(weights.dtype);
     const int64_t tasks = threads > 1 ? threads * tasks_a_thread(method, bytes / threads) : 1;
     const int64_t parts =
         aw_max(aw_ceil_div(tasks, weights.count), aw_ceil_div(weights.features, most));
+    /* Each of the four runs of `dots` takes whole bands. */
+    const bool whole_step = method.blocked || AW_IS_INT4(weights.dtype);
     return aw_round_up(aw_ceil_div(weights.features, parts),
-                       method.blocked ? AW_FEATURE_STEP : AW_FEATURE_STEP / 2);
+                       whole_step ? AW_FEATURE_STEP : AW_FEATURE_STEP / 2);
 }
 
 static void stage_inputs(aw_method method, const aw_block *b, int64_t first, int64_t terms,
                          aw_scratch *scratch) {
     for (int64_t i = 0; i < b->rows; i++) {
+        float *words = method.blocked ? scratch->inputs.blocked[i] : scratch->inputs.streamed[i];
         method.loops->stage(aw_cpu_corner(b->inputs, b->row_of ? b->row_of[i] : i, first), terms,
-                            method.blocked ? scratch->inputs.blocked[i]
-                                           : scratch->inputs.streamed[i]);
+                            words);
+        if (AW_IS_QUANTISED(b->weights.values.dtype) && terms % AW_RECORD_COLUMNS != 0) {
+            memset(words + terms, 0,
+                   (size_t)(AW_RECORD_COLUMNS - terms % AW_RECORD_COLUMNS) * sizeof *words);
+        }
     }
+}
+
+static void stage_scales(const aw_scales *from, int64_t first, const aw_slice *slice,
+                         aw_block_scales *to) {
+    to->first_row = from->first_row;
+    for (int64_t row = 0; row * AW_FP8_BLOCK < from->first_row + slice->features; row++) {
+        for (int64_t column = 0; column * AW_FP8_BLOCK < slice->terms; column++) {
+            const int64_t at =
+                row * from->row_stride + (first / AW_FP8_BLOCK + column) * from->column_stride;
+            to->values[row][column] = aw_load_float(from->data, from->dtype, at) * AW_FP8_FACTOR;
+        }
+    }
+}
+
+/* Gives the slice its weights, from term `first` on. */
+static void multiply_slice(aw_method method, const aw_cpu_weights *weights, int64_t first,
+                           aw_slice slice) {
+    aw_block_scales scales;
+    scales.first_row = 0;
+    if (weights->values.dtype == AW_F8_E4M3) {
+        stage_scales(&weights->scales, first, &slice, &scales);
+    }
+    slice.weights = aw_cpu_corner(weights->values, 0, first);
+    slice.scales = &scales;
+    method.loop(&slice);
 }
 
 void aw_multiply(aw_method method, const aw_block *b, aw_scratch *scratch) {
     const size_t sums_bytes = (size_t)aw_round_up(b->features, AW_FEATURE_STEP) * sizeof(float);
     for (int64_t i = 0; i < b->rows; i++) {
         memset(scratch->sums[i], 0, sums_bytes);
-        if (b->second.data) {
+        if (b->second.values.data) {
             memset(scratch->sums[i] + AW_SECOND_SUMS, 0, sums_bytes);
         }
     }
     const int64_t depth =
         (int64_t)(method.blocked ? AW_BLOCKED_WORDS : AW_STREAMED_WORDS) * method.loops->word_terms;
     for (int64_t first = 0; first < b->terms; first += depth) {
-        const char *next =
-            first + depth < b->terms ? aw_cpu_corner(b->weights, 0, first + depth).data : b->next;
-        aw_slice slice = {.weights = aw_cpu_corner(b->weights, 0, first),
-                          .inputs = (const float *)&scratch->inputs,
+        const char *next = first + depth < b->terms
+                               ? aw_cpu_corner(b->weights.values, 0, first + depth).data
+                               : b->next;
+        aw_slice slice = {.inputs = (const float *)&scratch->inputs,
                           .sums = (float *)scratch->sums,
                           .panel = scratch->panel,
                           .rows = b->rows,
                           .features = b->features,
                           .terms = aw_min(depth, b->terms - first)};
         stage_inputs(method, b, first, slice.terms, scratch);
-        if (b->second.data) {
-            const aw_cpu_matrix second = aw_cpu_corner(b->second, 0, first);
-            slice.next = second.data;
-            method.loop(&slice);
-            slice.weights = second;
+        const aw_cpu_weights *last = &b->weights;
+        if (b->second.values.data) {
+            last = &b->second;
+            slice.next = aw_cpu_corner(last->values, 0, first).data;
+            multiply_slice(method, &b->weights, first, slice);
             slice.sums += AW_SECOND_SUMS;
         }
         slice.next = next;
-        method.loop(&slice);
+        multiply_slice(method, last, first, slice);
     }
 }

@@ -28,7 +28,8 @@ aw_method aw_method_for(const aw_loops *loops, aw_matrices_view weights, double 
 
 /* The weights of one step of a call: `count` passes over a matrix of this size. */
 typedef struct aw_weight_set {
-    int64_t count, features, row_bytes;
+    int64_t count, features, terms;
+    aw_dtype dtype;
 } aw_weight_set;
 
 /* How many features of one pass a task takes, up to `most`. */
@@ -37,9 +38,9 @@ int64_t aw_task_features(aw_method method, aw_weight_set weights, int64_t most, 
 typedef struct aw_block {
     aw_cpu_matrix inputs;
     const int32_t *row_of; /* the inputs' rows; NULL for the first ones */
-    aw_cpu_matrix weights;
-    aw_cpu_matrix second; /* of the same layout, if it has data */
-    const char *next;     /* weights that the thread will want next, or NULL */
+    aw_cpu_weights weights;
+    aw_cpu_weights second; /* of the same layout, if it has data */
+    const char *next;      /* weights that the thread will want next, or NULL */
     int64_t rows, features, terms;
 } aw_block;
 

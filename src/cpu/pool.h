@@ -10,7 +10,8 @@ typedef struct aw_pool aw_pool;
 aw_status aw_pool_create(int threads, aw_pool **pool);
 void aw_pool_destroy(aw_pool *pool);
 
-/* How many threads this many multiply-adds are worth waking. */
+/* Among how many threads this many multiply-adds are worth sharing. It sizes the tasks, and a loop
+ * then wakes a thread for each task, as far as the pool goes. */
 int aw_threads_for(const aw_pool *pool, double work);
 
 /* Scratch for a calling thread. The pool starts with one, and allocates more only for threads that

@@ -71,7 +71,7 @@ static void compute_part(const job *j, const part *own, aw_scratch *scratch) {
     aw_block block = {.rows = own->rows, .features = own->columns, .terms = p->k};
     if (p->k > 0) {
         block.inputs = aw_cpu_corner(aw_cpu_matrix_at(p->x, own->matrix), own->row, 0);
-        block.weights = aw_cpu_corner(aw_cpu_matrix_at(p->w, own->matrix), own->column, 0);
+        block.weights = aw_cpu_weights_at(p->w, own->matrix, own->column);
     }
     aw_multiply(j->method, &block, scratch);
     end_rows(j, own, scratch);
@@ -132,7 +132,7 @@ void aw_cpu_multiply_all(aw_pool *pool, const aw_loops *loops, const aw_product 
     const int64_t outputs = grouped ? 1 : p->batch;
     const int64_t others = down * outputs;
     const double work = (double)p->m * (double)p->n * (double)p->k * (double)outputs;
-    const aw_weight_set weights = {others, p->n, p->k * aw_dtype_bytes(p->w.dtype)};
+    const aw_weight_set weights = {others, p->n, p->k, p->w.dtype};
     j.task_features =
         aw_task_features(j.method, weights, AW_MOST_FEATURES, aw_threads_for(pool, work));
     aw_parallel_for(pool, others * aw_ceil_div(p->n, j.task_features),

@@ -66,6 +66,7 @@ const aw_loops *aw_fastest_loops(const aw_facts *facts, aw_dtype dtype) {
 #define CPU_ROW(kind, own, row_ops, workspace)                                                     \
     const aw_kernel aw_##kind##_cpu_##own = {.name = #kind "_cpu_" #own,                           \
                                              .ops = (row_ops),                                     \
+                                             .quantised = true,                                    \
                                              .device = AW_DEVICE_CPU,                              \
                                              .tile = {.tokens = AW_STREAMED_ROWS,                  \
                                                       .features = AW_FEATURE_STEP,                 \

@@ -7,7 +7,7 @@
 typedef __m256 vector;
 typedef __m128 quad;
 
-enum { LANES = 8, REGISTERS = 16, DOT_ROWS = 6, PANEL_ROWS = 6 };
+enum { LANES = 8, REGISTERS = 16, DOT_ROWS = 6, QUANTISED_ROWS = 5, PANEL_ROWS = 6 };
 
 /* Given the intrinsic, gcc moves sums between registers, and then runs out of them. */
 static inline vector multiply_add(vector sum, vector a, vector b) {
@@ -42,6 +42,46 @@ static inline void narrow(aw_dtype dtype, vector values, char *to) {
 static inline void split_f16(vector words, vector halves[2]) {
     halves[0] = _mm256_cvtph_ps(low_halves((__m256i)words & _mm256_set1_epi32(0xFFFF)));
     halves[1] = _mm256_cvtph_ps(low_halves(_mm256_srli_epi32((__m256i)words, 16)));
+}
+
+#include "cpu/loops/fp8.h"
+
+static inline vector widen_fp8(const char *unit, int part) {
+    const __m128i bytes = _mm_loadu_si128((const __m128i *)unit + part / 2);
+    const __m256i halves = (__m256i)fp8_to_f16((fp16_values)_mm256_cvtepi8_epi16(bytes));
+    return _mm256_cvtph_ps(part % 2 ? _mm256_extracti128_si256(halves, 1)
+                                    : _mm256_castsi256_si128(halves));
+}
+
+/* Under the exponent of 2^(23 - 4 i), the bits of nibble i count in ones where they lie. So a mask
+ * gives that power plus q, and a zero point is the same four powers plus z. */
+typedef const vector *zero_point;
+
+#define EIGHT_TIMES(v)                                                                             \
+    { v, v, v, v, v, v, v, v }
+#define ZERO_POINT(z)                                                                              \
+    {                                                                                              \
+        EIGHT_TIMES(0x1p23F + (z)), EIGHT_TIMES(0x1p19F + (z)), EIGHT_TIMES(0x1p15F + (z)),        \
+            EIGHT_TIMES(0x1p11F + (z))                                                             \
+    }
+#define FOUR_ZERO_POINTS(z)                                                                        \
+    ZERO_POINT(z), ZERO_POINT((z) + 1), ZERO_POINT((z) + 2), ZERO_POINT((z) + 3)
+
+static inline zero_point zero_point_of(int z) {
+    static const vector table[AW_ZERO_POINTS][4] = {FOUR_ZERO_POINTS(0), FOUR_ZERO_POINTS(4),
+                                                    FOUR_ZERO_POINTS(8), FOUR_ZERO_POINTS(12),
+                                                    ZERO_POINT(16)};
+    return table[z];
+}
+
+static inline vector widen_int4(const char *unit, int part, zero_point zero) {
+    const __m256i values = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)unit));
+    const __m256i any_exponent = _mm256_set1_epi32(0xFF << 23);
+    const __m256i mask = _mm256_set1_epi32((127 + 23 - 4 * part) << 23 | 15 << 4 * part);
+    vector numbers = (vector)((values | any_exponent) & mask);
+    /* Given the operator, compilers copy the table's rows to the stack before each group. */
+    __asm__ volatile("vsubps %1, %0, %0" : "+x"(numbers) : "m"(zero[part]));
+    return numbers;
 }
 
 static inline vector load_quads(const char *from, int64_t step) {

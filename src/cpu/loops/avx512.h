@@ -6,7 +6,7 @@
 typedef __m512 vector;
 typedef __m128 quad;
 
-enum { LANES = 16, REGISTERS = 32, DOT_ROWS = 6, PANEL_ROWS = 12 };
+enum { LANES = 16, REGISTERS = 32, DOT_ROWS = 6, QUANTISED_ROWS = 10, PANEL_ROWS = 12 };
 
 static inline vector widen(aw_dtype dtype, const char *from) {
     const __m256i bits = _mm256_loadu_si256((const __m256i *)from);
@@ -36,6 +36,37 @@ static inline void split_f16(vector words, vector halves[2]) {
 }
 
 static inline __m128i load_quad(const char *from) { return _mm_loadu_si128((const __m128i *)from); }
+
+#include "cpu/loops/fp8.h"
+
+static inline vector widen_fp8(const char *unit, int part) {
+    const __m256i bytes = _mm256_loadu_si256((const __m256i *)unit);
+    const __m512i halves = (__m512i)fp8_to_f16((fp16_values)_mm512_cvtepi8_epi16(bytes));
+    return _mm512_cvtph_ps(part ? _mm512_extracti64x4_epi64(halves, 1)
+                                : _mm512_castsi512_si256(halves));
+}
+
+/* Lane q holds q - z. */
+typedef vector zero_point;
+
+static inline zero_point zero_point_of(int z) {
+    static const float differences[AW_ZERO_POINTS + 15] = {
+        -31, -30, -29, -28, -27, -26, -25, -24, -23, -22, -21, -20, -19, -18, -17, -16,
+        -15, -14, -13, -12, -11, -10, -9,  -8,  -7,  -6,  -5,  -4,  -3,  -2,  -1,  0,
+        1,   2,   3,   4,   5,   6,   7,   8,   9,   10,  11,  12,  13,  14,  15};
+    return _mm512_loadu_ps(differences + (AW_ZERO_POINTS - 1 - z));
+}
+
+static inline vector widen_int4(const char *unit, int part, zero_point zero) {
+    /* Lanes p and 8 + p take value p. The look-up reads only their lowest four bits. */
+    const __m512i places =
+        _mm512_setr_epi32(0x0100, 0x0302, 0x0504, 0x0706, 0x0908, 0x0B0A, 0x0D0C, 0x0F0E, 0x0100,
+                          0x0302, 0x0504, 0x0706, 0x0908, 0x0B0A, 0x0D0C, 0x0F0E);
+    const __m512i values = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_quad(unit)), places);
+    const __m512i first = _mm512_srlv_epi32(
+        values, _mm512_setr_epi32(0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4));
+    return _mm512_permutexvar_ps(part ? _mm512_srli_epi32(first, 8) : first, zero);
+}
 
 static inline vector load_quads(const char *from, int64_t step) {
     __m512i quads = _mm512_castsi128_si512(load_quad(from));

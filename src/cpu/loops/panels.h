@@ -3,7 +3,7 @@
  * Two vectors of features are turned into a panel, word by word, that stays in the first-level
  * cache. Tiles of up to PANEL_ROWS inputs then pass over it, and meanwhile fetch the next features.
  */
-#include "cpu/loops/words.h"
+#include "cpu/loops/numbers.h"
 
 enum {
     PANEL_FEATURES = 2 * LANES,
@@ -79,6 +79,19 @@ static void pack_panel(aw_cpu_matrix from, int64_t features, int64_t terms, floa
     FOR_TYPE(from.dtype, pack_vector, from, features - LANES, terms, panel + LANES);
 }
 
+/* Quantised rows become floats first, a vector of features at a time. */
+static void pack_quantised_panel(const aw_slice *s, int64_t feature, int64_t term, int64_t terms) {
+    _Alignas(LINE_BYTES) float rows[LANES][PANEL_DEPTH];
+    const aw_cpu_matrix floats = {(char *)rows, AW_F32, sizeof rows[0], sizeof(float)};
+    for (int64_t first = 0; first < PANEL_FEATURES; first += LANES) {
+        const int64_t features = aw_min(s->features - feature - first, LANES);
+        for (int64_t f = 0; f < features; f++) {
+            FOR_FORMAT(s->weights.dtype, dequantise, s, feature + first + f, term, terms, rows[f]);
+        }
+        pack_vector(AW_F32, floats, features, terms, s->panel + first);
+    }
+}
+
 /* The lines of the weights that come next. Bursts of prefetches would stall the arithmetic. */
 typedef struct fetcher {
     uintptr_t run, run_step; /* runs of contiguous bytes */
@@ -88,11 +101,15 @@ typedef struct fetcher {
 
 static fetcher fetcher_of(aw_cpu_matrix weights, int64_t terms, int64_t turns) {
     const bool along = aw_has_dense_rows(weights);
-    const int64_t run_bytes = (along ? terms : PANEL_FEATURES) * aw_dtype_bytes(weights.dtype);
-    const int64_t lines =
-        weights.data ? (along ? PANEL_FEATURES : terms) * aw_ceil_div(run_bytes, LINE_BYTES) : 0;
+    const int64_t together = aw_rows_together(weights.dtype);
+    const int64_t run_bytes =
+        along ? aw_bytes_along(weights, terms) : PANEL_FEATURES * aw_dtype_bytes(weights.dtype);
+    const int64_t lines = weights.data ? (along ? PANEL_FEATURES / together : terms) *
+                                             aw_ceil_div(run_bytes, LINE_BYTES)
+                                       : 0;
     return (fetcher){.run = (uintptr_t)weights.data,
-                     .run_step = (uintptr_t)(along ? weights.row_bytes : weights.column_bytes),
+                     .run_step =
+                         (uintptr_t)(along ? weights.row_bytes * together : weights.column_bytes),
                      .run_bytes = (uintptr_t)run_bytes,
                      .lines_left = lines,
                      .lines_at_once = aw_ceil_div(lines, turns)};
@@ -147,7 +164,12 @@ INSTANCE void multiply_panel_tile(int rows, const float *panel, int64_t words, c
 static void multiply_panel(const aw_slice *s, int64_t feature, int64_t term, fetcher *next) {
     const int64_t terms = aw_min(s->terms - term, PANEL_TERMS);
     const int tiles = (int)aw_ceil_div(s->rows, PANEL_ROWS);
-    pack_panel(aw_cpu_corner(s->weights, feature, term), s->features - feature, terms, s->panel);
+    if (is_quantised(s->weights.dtype)) {
+        pack_quantised_panel(s, feature, term, terms);
+    } else {
+        pack_panel(aw_cpu_corner(s->weights, feature, term), s->features - feature, terms,
+                   s->panel);
+    }
     for (int t = 0; t < tiles; t++) {
         const int64_t row = first_of_tile((int)s->rows, tiles, t);
         const int rows = first_of_tile((int)s->rows, tiles, t + 1) - (int)row;
