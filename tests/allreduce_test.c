@@ -107,6 +107,12 @@ static void an_empty_y_waits_for_nobody(void **state) {
 
 static int64_t usual_most_sums;
 
+static int note_most_sums(void **state) {
+    (void)state;
+    usual_most_sums = all.ranks[0].communicator->most_sums;
+    return 0;
+}
+
 static void set_most_sums(int64_t most) {
     for (int r = 0; r < all.count; r++) {
         all.ranks[r].communicator->most_sums = most;
@@ -116,13 +122,24 @@ static void set_most_sums(int64_t most) {
 static void all_ranks_cut_y_alike(void **state) {
     (void)state;
     static const int64_t limits[] = {20, 80, 400}; /* within a row, a matrix and the batch */
-    usual_most_sums = all.ranks[0].communicator->most_sums;
     layer_spec spec = plain;
     spec.batch = 3;
     spec.odd_y = true;
     spec.beta = 1;
     for (size_t i = 0; i < sizeof limits / sizeof *limits; i++) {
         set_most_sums(limits[i]);
+        expect_right(&spec);
+    }
+}
+
+/* A limit of 100 ends within a band of int4, and pieces begin within a block of FP8 scales. */
+static void quantised_weights_are_cut_along_n(void **state) {
+    (void)state;
+    layer_spec spec = {.dtype = AW_BF16, .m = 2, .n = 264, .k = {160, 128, 40, 8}, .alpha = 1};
+    for (spec.format = AW_F8_E4M3; spec.format <= AW_INT4_G128; spec.format++) {
+        set_most_sums(usual_most_sums);
+        expect_right(&spec);
+        set_most_sums(100);
         expect_right(&spec);
     }
 }
@@ -215,7 +232,9 @@ int main(void) {
         cmocka_unit_test(each_rank_may_have_its_own_strides),
         cmocka_unit_test(an_empty_shard_still_takes_part),
         cmocka_unit_test(an_empty_y_waits_for_nobody),
-        cmocka_unit_test_teardown(all_ranks_cut_y_alike, restore_most_sums),
+        cmocka_unit_test_setup_teardown(all_ranks_cut_y_alike, note_most_sums, restore_most_sums),
+        cmocka_unit_test_setup_teardown(quantised_weights_are_cut_along_n, note_most_sums,
+                                        restore_most_sums),
         cmocka_unit_test(a_y_above_128_mib_is_right),
         cmocka_unit_test(the_workspace_is_bounded),
         cmocka_unit_test(a_refused_rank_can_call_again_while_the_others_wait),

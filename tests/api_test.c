@@ -2,6 +2,8 @@
  * the same on every device, so the CPU stands for all. */
 #include "support/testing.h"
 #include "support/trial.h"
+#include "trial/product_trial.h"
+#include "trial/quantised_case.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -9,7 +11,7 @@
 static const aw_op all_ops[] = {AW_OP_ROUTE, AW_OP_EXPERTS, AW_OP_MOE};
 
 /* A call in which every optional tensor is present, and no two sizes are equal. */
-static trial *full_call(aw_op op) {
+static test_case full_case(aw_op op) {
     test_case spec = case_plain(op, AW_BF16);
     spec.hidden = 24;
     spec.width = 8;
@@ -18,6 +20,20 @@ static trial *full_call(aw_op op) {
     spec.map_dtype = op == AW_OP_ROUTE ? AW_DTYPE_NONE : AW_I32;
     spec.absent_experts = 2;
     spec.renormalize = false;
+    return spec;
+}
+
+static trial *full_call(aw_op op) {
+    const test_case spec = full_case(op);
+    return trial_create(device_open(AW_DEVICE_CPU), &spec);
+}
+
+static trial *quantised_call(aw_op op, aw_dtype format) {
+    test_case spec = full_case(op);
+    case_set_formats(&spec, format, format);
+    spec.quantised.scaled_apart = op == AW_OP_MOE;
+    spec.hidden = spec.product.depth = 136;
+    spec.product.features = 264;
     return trial_create(device_open(AW_DEVICE_CPU), &spec);
 }
 
@@ -40,7 +56,7 @@ static void assert_refused_with(trial *call, role which, aw_tensor replacement, 
     call->operands[which].view = replacement;
     const aw_status status = trial_launch(call, NULL);
     call->operands[which].view = original;
-    assert_invalid(status, role_name(which));
+    assert_invalid(status, which == ROLE_W ? "weight" : role_name(which));
     assert_contains(aw_last_error(), words);
     assert_true(trial_is_untouched(call));
 }
@@ -174,6 +190,176 @@ static void sizes_that_disagree_are_refused(void **state) {
 static void an_overlapping_output_is_refused(void **state) {
     (void)state;
     for_every_tensor(spoil_output);
+}
+
+static void for_every_quantised_call(void (*spoil)(trial *call, role which, aw_tensor good)) {
+    for (aw_op op = AW_OP_EXPERTS; op <= AW_OP_GROUPED; op *= 2) {
+        for (int i = 0; i < QUANTISED_FORMATS; i++) {
+            trial *call = quantised_call(op, quantised_formats[i]);
+            for (role which = 0; which < ROLE_COUNT; which++) {
+                spoil(call, which, call->operands[which].view);
+            }
+            finish(call);
+        }
+    }
+}
+
+static void spoil_scales(trial *call, role which, aw_tensor good) {
+    const role weight = role_scaled_by(which);
+    if (weight == ROLE_COUNT || call->operands[weight].view.rank == 0) {
+        return;
+    }
+    const aw_tensor weights = call->operands[weight].view;
+    if (weights.dtype != AW_F8_E4M3) {
+        const aw_tensor any = call->operands[ROLE_X].view;
+        assert_refused_with(call, which, any, "takes no scales");
+        return;
+    }
+    if (good.rank == 0) {
+        return;
+    }
+    if (which != ROLE_UP_SCALES) {
+        assert_refused_with(call, which, (aw_tensor){0}, "is absent");
+    }
+    spoil_buffer(call, which, good);
+    spoil_form(call, which, good);
+    spoil_size(call, which, good);
+    aw_tensor bad = good;
+    bad.dtype = AW_F8_E4M3;
+    assert_refused_with(call, which, bad, "dtype is fp8");
+    bad.dtype = AW_I32;
+    assert_refused_with(call, which, bad, "dtype is int32");
+    bad = good;
+    bad.shape[good.rank - 2] = weights.shape[good.rank - 2]; /* as if for each row */
+    bad.stride[good.rank - 2] = 0;
+    assert_refused_with(call, which, bad, "one for each 128 rows");
+}
+
+static void spoil_quantised_weight(trial *call, role which, aw_tensor good) {
+    if (!AW_IS_QUANTISED(good.dtype)) {
+        return;
+    }
+    const int last = good.rank - 1;
+    aw_tensor bad[] = {good, good, good, good, good, good, good, good};
+    bad[0].data = NULL;
+    bad[1].bytes--;
+    bad[2].stride[last] = 0;
+    bad[3].dtype = AW_INT4_G128 + 1;
+    bad[4].data = (char *)good.data + 8;
+    bad[5].stride[last - 1]++;
+    bad[6].shape[last - 1] -= 4;
+    bad[7].shape[last] = -3;
+    static const char *const words[] = {"NULL",  "bytes is",           "stride", "(10)", "16 bytes",
+                                        "dense", "multiple of 8 rows", "-3"};
+    for (int i = 0; i < (AW_IS_INT4(good.dtype) ? COUNT_OF(bad) : 4); i++) {
+        assert_refused_with(call, which, bad[i], words[i]);
+    }
+}
+
+/* No other tensor may be quantised, or lie under y. */
+static void spoil_others(trial *call, role which, aw_tensor good) {
+    if (good.rank == 0) {
+        return;
+    }
+    aw_tensor bad = good;
+    if (!AW_IS_QUANTISED(good.dtype)) {
+        bad.dtype = AW_F8_E4M3;
+        assert_refused_with(call, which, bad, "dtype is fp8");
+        bad.dtype = AW_INT4_G64;
+        assert_refused_with(call, which, bad, "dtype is int4-g64");
+    }
+    if (AW_IS_QUANTISED(good.dtype) || role_scaled_by(which) != ROLE_COUNT) {
+        bad = call->operands[ROLE_Y].view;
+        bad.data = (char *)good.data + (good.bytes - 1) / 2 * 2;
+        assert_refused_with(call, ROLE_Y, bad, "overlaps");
+    }
+}
+
+static void bad_scales_are_refused(void **state) {
+    (void)state;
+    for_every_quantised_call(spoil_scales);
+    trial *call = full_call(AW_OP_MOE);
+    for (role which = ROLE_GATE_UP_SCALES; which < ROLE_W_SCALES; which++) {
+        spoil_scales(call, which, (aw_tensor){0});
+    }
+    finish(call);
+}
+
+static void a_bad_quantised_weight_is_refused(void **state) {
+    (void)state;
+    for_every_quantised_call(spoil_quantised_weight);
+    for_every_quantised_call(spoil_others);
+}
+
+static void formats_that_do_not_go_together_are_refused(void **state) {
+    (void)state;
+    int64_t bytes = 0;
+    for (aw_op op = AW_OP_EXPERTS; op <= AW_OP_GROUPED; op *= 2) {
+        for (int i = 0; i < QUANTISED_FORMATS; i++) {
+            test_case spec = case_plain(op, AW_F32);
+            case_set_formats(&spec, quantised_formats[i], AW_DTYPE_NONE);
+            assert_invalid(trial_plan(device_open(AW_DEVICE_CPU), &spec, &bytes),
+                           "x.dtype is fp32");
+        }
+    }
+    test_case spec = case_plain(AW_OP_DENSE, AW_BF16);
+    spec.quantised.first = AW_F8_E4M3;
+    spec.tokens = 1;
+    for (spec.product.call = CALL_GEMM; spec.product.call <= CALL_GEMV; spec.product.call++) {
+        assert_invalid(trial_plan(device_open(AW_DEVICE_CPU), &spec, &bytes), "dtype is fp8");
+    }
+    spec = case_plain(AW_OP_EXPERTS, AW_BF16);
+    spec.quantised.first = AW_INT4_G32;
+    spec.width = 12;
+    assert_invalid(trial_plan(device_open(AW_DEVICE_CPU), &spec, &bytes), "gate_up.shape[1] is 24");
+
+    trial *call = quantised_call(AW_OP_MOE, AW_INT4_G32);
+    aw_tensor up = call->operands[ROLE_SHARED_UP_PROJ].view;
+    up.dtype = AW_INT4_G128;
+    assert_refused_with(call, ROLE_SHARED_UP_PROJ, up, "must be int4-g32");
+    finish(call);
+}
+
+/* Version 0.1's structs end before the scales, so whatever lies there must go unread. */
+#define OLDER(type, desc, first_new)                                                               \
+    (const type *)older(&(desc), offsetof(type, first_new), sizeof(type))
+
+static const void *older(void *desc, size_t old_size, size_t size) {
+    memset((char *)desc + old_size, 0xFF, size - old_size);
+    return memcpy(desc, &old_size, sizeof old_size);
+}
+
+static aw_status launch_as_older(const trial *call) {
+    aw_context *context = call->device->context;
+    void *room = call->workspace;
+    const int64_t bytes = call->workspace_bytes;
+    if (call->spec.op == AW_OP_EXPERTS) {
+        aw_experts_desc desc = trial_experts_desc(call, ON_DEVICE);
+        return aw_experts(context, OLDER(aw_experts_desc, desc, gate_up_scales), room, bytes, NULL);
+    }
+    if (call->spec.op == AW_OP_MOE) {
+        aw_moe_desc desc = trial_moe_desc(call, ON_DEVICE);
+        return aw_moe(context, OLDER(aw_moe_desc, desc, gate_up_scales), room, bytes, NULL);
+    }
+    if (call->spec.op == AW_OP_DENSE) {
+        aw_linear_desc desc = product_linear_desc(call, ON_DEVICE);
+        return aw_linear(context, OLDER(aw_linear_desc, desc, weight_scales), room, bytes, NULL);
+    }
+    aw_grouped_desc desc = product_grouped_desc(call, ON_DEVICE);
+    return aw_grouped(context, OLDER(aw_grouped_desc, desc, weight_scales), room, bytes, NULL);
+}
+
+static void descriptors_without_scales_still_work(void **state) {
+    (void)state;
+    for (aw_op op = AW_OP_EXPERTS; op <= AW_OP_GROUPED; op *= 2) {
+        trial *call = full_call(op);
+        ASSERT_OK(launch_as_older(call));
+        assert_null(trial_verdict(call));
+        trial_destroy(call);
+        call = quantised_call(op, AW_F8_E4M3);
+        assert_invalid(launch_as_older(call), "scales is absent");
+        finish(call);
+    }
 }
 
 static void a_missing_tensor_is_refused(void **state) {
@@ -384,6 +570,10 @@ int main(void) {
         cmocka_unit_test(a_bad_rank_shape_or_stride_is_refused),
         cmocka_unit_test(sizes_that_disagree_are_refused),
         cmocka_unit_test(an_overlapping_output_is_refused),
+        cmocka_unit_test(bad_scales_are_refused),
+        cmocka_unit_test(a_bad_quantised_weight_is_refused),
+        cmocka_unit_test(formats_that_do_not_go_together_are_refused),
+        cmocka_unit_test(descriptors_without_scales_still_work),
         cmocka_unit_test(a_missing_tensor_is_refused),
         cmocka_unit_test(more_routes_than_experts_are_refused),
         cmocka_unit_test(a_bad_workspace_is_refused),

@@ -232,7 +232,7 @@ static void unused_experts_are_not_summed(subject *row) {
     }
     for (role each = ROLE_GATE_UP; each <= ROLE_DOWN; each++) {
         const aw_tensor *stack = &call->operands[each].before;
-        const int64_t bytes = stack->stride[0] * aw_dtype_bytes(stack->dtype);
+        const int64_t bytes = stack->bytes / spec.experts;
         memset(stack->data, 0xFF, (size_t)bytes);
         memset((char *)stack->data + 2 * bytes, 0xFF, (size_t)bytes);
         operand_upload(&call->operands[each], row->device);
@@ -242,6 +242,41 @@ static void unused_experts_are_not_summed(subject *row) {
     }
     trial_rewind(call);
     subject_finish(row, call, trial_run(call));
+}
+
+/* A conversion that only moves bits reads a NaN as 480. In gate or up it spoils all of y, and in
+ * down one column. */
+static void an_fp8_nan_reaches_y(subject *row) {
+    const role matrices[] = {ROLE_GATE_UP, ROLE_DOWN, ROLE_SHARED_UP_PROJ, ROLE_SHARED_DOWN_PROJ};
+    for (int i = 0; i < (row->op == AW_OP_MOE ? 8 : 4); i++) {
+        test_case spec = subject_case(row);
+        case_set_formats(&spec, AW_F8_E4M3, AW_F8_E4M3);
+        spec.tokens = i % 2 ? 20 : 1;
+        spec.experts = spec.top_k;
+        spec.shared_width = 64;
+        subject_fit_tokens(row, &spec);
+        trial *call = case_weight_dtype(&spec, matrices[i / 2]) == AW_F8_E4M3
+                          ? subject_start(row, spec)
+                          : NULL;
+        if (!call) {
+            continue;
+        }
+        const char *verdict = trial_run(call);
+        operand *weight = &call->operands[matrices[i / 2]];
+        ((uint8_t *)weight->before.data)[weight->before.bytes - 1] = i % 3 ? 0x7F : 0xFF;
+        operand_upload(weight, row->device);
+        ASSERT_OK(trial_launch(call, row->device->stream));
+        trial_collect(call);
+        for (int64_t at = 0; at < spec.tokens * spec.hidden && !verdict; at++) {
+            const int64_t h = at % spec.hidden;
+            const bool spoiled = i / 2 % 2 == 0 || h == spec.hidden - 1;
+            if ((isnan(view_real(&call->operands[ROLE_Y].after, at / spec.hidden, h)) != 0) !=
+                spoiled) {
+                verdict = spoiled ? "a NaN was lost" : "a NaN reached another column";
+            }
+        }
+        subject_finish(row, call, verdict);
+    }
 }
 
 static void shapes_that_nobody_tuned(subject *row) {
@@ -286,6 +321,11 @@ int main(void) {
         SUBJECT_TEST(unused_experts_are_not_summed, AW_OP_EXPERTS),
         SUBJECT_TEST(shapes_that_nobody_tuned, MOE_OPS),
         SUBJECT_TEST(a_wide_output_is_right, EXPERT_OPS),
+        QUANTISED_TEST(an_fp8_nan_reaches_y, EXPERT_OPS, IN_FP8),
+        QUANTISED_TEST(unused_experts_are_not_summed, AW_OP_EXPERTS, IN_EVERY_FORMAT),
+        QUANTISED_TEST(one_token_does_not_spoil_the_others, AW_OP_EXPERTS, IN_SOME_FORMAT),
+        QUANTISED_TEST(empty_problems_succeed, EXPERT_OPS, IN_SOME_FORMAT),
+        QUANTISED_TEST(offsets_pass_32_bits, AW_OP_EXPERTS, IN_FP8),
     };
     return subject_run_all(tests, COUNT_OF(tests), true);
 }

@@ -137,30 +137,57 @@ static float element_at(const aw_tensor *view, int64_t row, int64_t column) {
     return aw_load_float(view->data, view->dtype, row * view->stride[1] + column * view->stride[2]);
 }
 
-static const char *spoil_one_row(trial *call, float poison) {
-    const operand *output = &call->operands[ROLE_Y];
-    const aw_tensor x = product_view(&call->spec, ROLE_X, call->operands[ROLE_X].before);
-    const aw_tensor y = product_view(&call->spec, ROLE_Y, output->after);
+/* After a clean run and a change of its inputs: one row or one column of y must no longer be
+ * finite, and the rest must keep its bits. */
+static const char *rerun_spoiled(trial *call, int64_t spoiled_row, int64_t spoiled_column) {
+    const aw_tensor y = product_view(&call->spec, ROLE_Y, call->operands[ROLE_Y].after);
     aw_tensor clean = y;
     clean.data = memcpy(allocate_or_stop(y.bytes), y.data, (size_t)y.bytes);
-    const int64_t spoiled = x.shape[1] / 2;
-    for (int64_t i = 0; i < x.shape[2]; i += x.shape[2] - 1) { /* where it touches its neighbours */
-        aw_store_float(x.data, x.dtype, spoiled * x.stride[1] + i * x.stride[2], poison);
-    }
     trial_rewind(call);
     ASSERT_OK(trial_launch(call, call->device->stream));
     trial_collect(call);
     const char *verdict = NULL;
     for (int64_t i = 0; i < y.shape[1] * y.shape[2] && !verdict; i++) {
         const int64_t row = i / y.shape[2];
+        const bool spoiled = row == spoiled_row || i % y.shape[2] == spoiled_column;
         const float now = element_at(&y, row, i % y.shape[2]);
         const float before = element_at(&clean, row, i % y.shape[2]);
-        if (row == spoiled ? isfinite(now) : aw_float_to_bits(now) != aw_float_to_bits(before)) {
-            verdict = row == spoiled ? "a NaN or an infinity was lost" : "another row changed";
+        if (spoiled ? isfinite(now) : aw_float_to_bits(now) != aw_float_to_bits(before)) {
+            verdict = spoiled ? "a NaN or an infinity was lost" : "another element changed";
         }
     }
     free(clean.data);
     return verdict;
+}
+
+static const char *spoil_one_row(trial *call, float poison) {
+    const aw_tensor x = product_view(&call->spec, ROLE_X, call->operands[ROLE_X].before);
+    const int64_t spoiled = x.shape[1] / 2;
+    for (int64_t i = 0; i < x.shape[2]; i += x.shape[2] - 1) { /* where it touches its neighbours */
+        aw_store_float(x.data, x.dtype, spoiled * x.stride[1] + i * x.stride[2], poison);
+    }
+    return rerun_spoiled(call, spoiled, -1);
+}
+
+/* A conversion that only moves bits reads a NaN as 480. */
+static void an_fp8_nan_spoils_its_column_alone(subject *row) {
+    for (int i = 0; i < 8; i++) {
+        test_case spec = sized_case(row, i & 4 ? 70 : 3, 128, i & 2 ? 144 : 256);
+        spec.dtype = row->dtypes[i % row->dtype_count];
+        trial *call = subject_start(row, spec);
+        if (!call) {
+            continue;
+        }
+        const char *verdict = trial_run(call);
+        const aw_tensor w = product_view(&call->spec, ROLE_W, call->operands[ROLE_W].before);
+        const int64_t feature = random_below(&row->random, w.shape[1]);
+        const int64_t at = feature * w.stride[1] + (i % 3 ? i : w.shape[2] - 1);
+        for (int64_t matrix = 0; matrix < w.shape[0]; matrix++) {
+            ((uint8_t *)w.data)[matrix * w.stride[0] + at] = (i ^ i >> 1) & 1 ? 0xFF : 0x7F;
+        }
+        operand_upload(&call->operands[ROLE_W], row->device);
+        subject_finish(row, call, verdict ? verdict : rerun_spoiled(call, -1, feature));
+    }
 }
 
 /* A ragged K makes a kernel read into the next row, and multiplying that by 0 is not enough. */
@@ -257,6 +284,11 @@ int main(void) {
         SUBJECT_TEST(a_wide_output_is_right, PRODUCT_OPS),
         SUBJECT_TEST(one_size_is_huge, PRODUCT_OPS),
         SUBJECT_TEST(the_output_is_beyond_an_int, AW_OP_DENSE),
+        QUANTISED_TEST(an_fp8_nan_spoils_its_column_alone, PRODUCT_OPS, IN_FP8),
+        QUANTISED_TEST(one_row_does_not_spoil_the_others, PRODUCT_OPS, IN_SOME_FORMAT),
+        QUANTISED_TEST(empty_groups_leave_no_row_unwritten, AW_OP_GROUPED, IN_SOME_FORMAT),
+        QUANTISED_TEST(empty_problems_succeed, PRODUCT_OPS, IN_SOME_FORMAT),
+        QUANTISED_TEST(offsets_pass_32_bits, PRODUCT_OPS, IN_FP8),
     };
     return subject_run_all(tests, COUNT_OF(tests), true);
 }

@@ -2,6 +2,7 @@
 #include "support/device.h"
 #include "support/testing.h"
 #include "trial/product_trial.h"
+#include "trial/quantised_case.h"
 
 #include "base/product.h"
 #include "base/sizes.h"
@@ -187,10 +188,24 @@ static void a_short_workspace_is_refused(void **state) {
     assert_int_equal(spy.launches, 0);
 }
 
+static void run_in_pieces(const test_case *spec, int64_t rows_that_fit) {
+    test_device device = *device_open(AW_DEVICE_CPU);
+    device.context = spy_on(0, true);
+    trial *call = trial_create(&device, spec);
+    spy.bytes_per_element = POWER(30) / spec->product.depth / rows_that_fit;
+    call->workspace = nowhere(4);
+    call->workspace_bytes = POWER(30);
+    ASSERT_OK(trial_launch(call, NULL));
+    call->workspace_bytes = 0;
+    const char *verdict = trial_verdict(call);
+    assert_string_equal(verdict ? verdict : "", "");
+    assert_true(spy.launches > spec->product.batch);
+    trial_destroy(call);
+}
+
 /* With beta, an element that two pieces covered would show as well as one that none did. */
 static void pieces_add_up_to_the_product(void **state) {
     (void)state;
-    test_device device = *device_open(AW_DEVICE_CPU);
     for (int i = 0; i < 4; i++) {
         test_case spec = case_plain(AW_OP_DENSE, AW_BF16);
         product_spec *p = &spec.product;
@@ -207,18 +222,39 @@ static void pieces_add_up_to_the_product(void **state) {
         p->forms[ROLE_X] = i == 1 ? FORM_TRANSPOSED : i == 2 ? FORM_POINTERS : 0;
         p->forms[ROLE_Y] = i == 1 ? FORM_TRANSPOSED : i == 3 ? FORM_REVERSED : 0;
         spec.layouts[ROLE_BIAS] = LAYOUT_SPREAD;
-        device.context = spy_on(0, true);
-        trial *call = trial_create(&device, &spec);
-        spy.bytes_per_element = POWER(30) / 16 / (i == 1 ? 3 : 50); /* for this many rows */
-        call->workspace = nowhere(4);
-        call->workspace_bytes = POWER(30);
-        ASSERT_OK(trial_launch(call, NULL));
-        call->workspace_bytes = 0;
-        const char *verdict = trial_verdict(call);
-        assert_string_equal(verdict ? verdict : "", "");
-        assert_true(spy.launches > p->batch);
-        trial_destroy(call);
+        run_in_pieces(&spec, i == 1 ? 3 : 50);
     }
+}
+
+/* Pieces begin and end within a block of FP8 scales, and never within a band of int4. */
+static void quantised_weights_are_cut_along_n(void **state) {
+    (void)state;
+    for (int i = 0; i < 2 * QUANTISED_FORMATS; i++) {
+        test_case spec = case_plain(AW_OP_DENSE, AW_BF16);
+        spec.quantised.first = quantised_formats[i / 2];
+        spec.product.batch = 3;
+        spec.product.features = 312;
+        spec.product.depth = 160;
+        spec.product.beta = 1;
+        spec.layouts[ROLE_W_SCALES] = LAYOUT_TRANSPOSED;
+        run_in_pieces(&spec, i % 2 ? 20 : 100);
+        assert_true(spy.last.n < 100);
+    }
+}
+
+/* One matrix of numbers with other scales for each product is not one weight. */
+static void a_batch_of_scales_is_not_merged(void **state) {
+    (void)state;
+    test_case spec = case_plain(AW_OP_DENSE, AW_F16);
+    spec.quantised.first = AW_F8_E4M3;
+    spec.product.batch = 3;
+    spec.layouts[ROLE_W] = LAYOUT_BROADCAST;
+    test_device device = *device_open(AW_DEVICE_CPU);
+    device.context = spy_on(0, true);
+    trial *call = trial_create(&device, &spec);
+    assert_null(trial_run(call));
+    assert_int_equal(spy.last.batch, 3);
+    trial_destroy(call);
 }
 
 static void a_batch_with_one_weight_is_one_product(void **state) {
@@ -296,6 +332,8 @@ int main(void) {
         cmocka_unit_test(a_query_without_data_sees_each_pieces_alignment),
         cmocka_unit_test(a_short_workspace_is_refused),
         cmocka_unit_test(pieces_add_up_to_the_product),
+        cmocka_unit_test(quantised_weights_are_cut_along_n),
+        cmocka_unit_test(a_batch_of_scales_is_not_merged),
         cmocka_unit_test(a_batch_with_one_weight_is_one_product),
         cmocka_unit_test(alpha_0_is_an_empty_sum),
         cmocka_unit_test(the_transposed_product_writes_the_same),

@@ -1,6 +1,7 @@
 /* The tuning file's format, how a problem finds its ranking, and how the tuner makes one. */
 #include "support/device.h"
 #include "support/testing.h"
+#include "trial/trial.h"
 
 #include "select/choose.h"
 #include "select/table.h"
@@ -149,6 +150,33 @@ static void a_ranking_serves_down_to_half_its_tokens(void **state) {
     aw_tuning_free(&tuning);
 }
 
+static void each_format_has_its_own_key(void **state) {
+    (void)state;
+    static const char *const keys[] = {KEY "/fp8", KEY "/int4-g32", KEY "/int4-g64",
+                                       KEY "/int4-g128"};
+    for (int i = 0; i < COUNT_OF(keys); i++) {
+        aw_linear_desc layer = layer_of(64);
+        layer.weight.dtype = AW_F8_E4M3 + i;
+        layer.weight_scales = i == 0 ? aw_matrix(NULL, INT64_MAX, AW_F32, 16, 32) : (aw_tensor){0};
+        const aw_problem problem = problem_of(layer);
+        int64_t tokens = 0;
+        assert_string_equal(aw_problem_key(&problem, &tokens).text, keys[i]);
+    }
+    /* Its rows are 68 bytes apart, but it is read by bands. */
+    aw_linear_desc layer = layer_of(64);
+    layer.x.shape[1] = 128;
+    layer.weight = aw_matrix(NULL, INT64_MAX, AW_INT4_G128, 2048, 128);
+    const aw_problem packed = problem_of(layer);
+    int64_t tokens = 0;
+    assert_contains(aw_problem_key(&packed, &tokens).text, "/aligned/");
+
+    test_case spec = case_plain(AW_OP_MOE, AW_F16);
+    spec.quantised.first = spec.quantised.down = AW_INT4_G64;
+    const aw_problem block = trial_problem(&spec);
+    assert_string_equal(aw_problem_key(&block, &tokens).text,
+                        "moe/fp16/H64/I64/S0/E4/G4/k2/int4-g64");
+}
+
 static const char *choice_with(const char *kernels, aw_policy policy) {
     aw_facts facts = recorded_h100;
     facts.cublas_version = 130100;
@@ -235,6 +263,7 @@ int main(void) {
         cmocka_unit_test(an_editors_changes_are_harmless),
         cmocka_unit_test(each_kind_of_bad_file_is_named),
         cmocka_unit_test(a_ranking_serves_down_to_half_its_tokens),
+        cmocka_unit_test(each_format_has_its_own_key),
         cmocka_unit_test(the_first_ranked_row_that_can_run_is_chosen),
         cmocka_unit_test(a_wrong_row_is_not_ranked_and_noise_changes_nothing),
         cmocka_unit_test(the_option_comes_before_the_variable_and_the_cache),

@@ -2,6 +2,7 @@
  * shapes alone, so every GPU row is tested here on an H100's recorded facts, without the device. */
 #include "support/testing.h"
 #include "support/trial.h"
+#include "trial/quantised_case.h"
 
 #include "base/problem.h"
 #include "base/sizes.h"
@@ -28,15 +29,23 @@ typedef void (*problem_test)(aw_context *context, const test_case *spec);
 
 static void for_every_model(aw_context *context, problem_test test) {
     const unsigned ops = context->forced ? context->forced->ops : AW_OP_EXPERTS | AW_OP_MOE;
+    const bool has_loader = context->forced || context->facts.kind == AW_DEVICE_CPU;
+    const int64_t types = 3 + (has_loader ? QUANTISED_FORMATS : 0);
     for (aw_op op = AW_OP_EXPERTS; op <= AW_OP_MOE; op *= 2) {
-        for (int64_t i = 0; (ops & op) && i < COUNT_OF(models) * 3; i++) {
-            test_case spec = case_plain(op, (aw_dtype)(AW_F32 + i % 3));
-            spec.hidden = models[i / 3].hidden;
-            spec.width = models[i / 3].width;
-            spec.shared_width = models[i / 3].shared_width;
-            spec.experts = models[i / 3].experts;
-            spec.top_k = models[i / 3].top_k;
+        for (int64_t i = 0; (ops & op) && i < COUNT_OF(models) * types; i++) {
+            test_case spec =
+                case_plain(op, i % types < 3 ? (aw_dtype)(AW_F32 + i % types) : AW_BF16);
+            spec.hidden = models[i / types].hidden;
+            spec.width = models[i / types].width;
+            spec.shared_width = models[i / types].shared_width;
+            spec.experts = models[i / types].experts;
+            spec.top_k = models[i / types].top_k;
             spec.shared_gate = true;
+            if (i % types >= 3) {
+                const aw_dtype format = quantised_formats[i % types - 3];
+                case_set_formats(&spec, format, i / types % 2 ? format : AW_DTYPE_NONE);
+                spec = quantised_valid_case(spec, 1);
+            }
             for (int64_t t = 0; t < COUNT_OF(token_counts); t++) {
                 spec.tokens = token_counts[t];
                 test(context, &spec);
@@ -57,15 +66,18 @@ static aw_context planner(aw_device_kind kind, const aw_kernel *forced) {
 
 static int64_t problems_planned;
 
+/* An older compiler, or one for another processor, leaves these loops out. */
+static bool is_built(const aw_kernel *row) {
+    return !strstr(row->name, "_avx") || aw_avx512_bf16_loops.dots;
+}
+
 static void for_every_row(problem_test test) {
     for (int i = 0; i < aw_kernel_count(); i++) {
         const aw_kernel *row = aw_kernel_at(i);
         aw_context context = planner(row->device, row);
         problems_planned = 0;
         for_every_model(&context, test);
-        /* An older compiler, or one for another processor, leaves these loops out. */
-        const bool built = !strstr(row->name, "_avx") || aw_avx512_bf16_loops.dots;
-        if (problems_planned == 0 && built && (row->ops & (AW_OP_EXPERTS | AW_OP_MOE))) {
+        if (problems_planned == 0 && is_built(row) && (row->ops & (AW_OP_EXPERTS | AW_OP_MOE))) {
             STOP_TEST("%s takes none of the models", row->name);
         }
     }
@@ -146,6 +158,32 @@ static void test_runs_of_tokens(aw_context *context, const test_case *spec) {
 static void a_row_takes_any_run_of_its_tokens_in_no_more_room(void **state) {
     (void)state;
     for_every_row(test_runs_of_tokens);
+}
+
+/* For one token it is below a tenth of what one matrix would take in 16 bits. Counting the queries
+ * also finds a row that claims quantised weights but takes none. */
+static void no_workspace_has_room_for_dequantised_weights(void **state) {
+    (void)state;
+    const int64_t side = 8192;
+    for (int i = 0; i < aw_kernel_count(); i++) {
+        const aw_kernel *row = aw_kernel_at(i);
+        aw_context context = planner(row->device, row);
+        test_device device = {.context = &context, .facts = &context.facts};
+        int accepted = 0;
+        for (int j = 0; j < 4 * QUANTISED_FORMATS; j++) {
+            test_case spec = case_plain((aw_op)(AW_OP_EXPERTS << j % 4), AW_BF16);
+            case_set_formats(&spec, quantised_formats[j / 4], AW_DTYPE_NONE);
+            spec.tokens = 1;
+            spec.hidden = spec.product.depth = spec.product.features = side;
+            spec.width = side / 2;
+            int64_t bytes = 0;
+            if ((row->ops & spec.op) && trial_plan(&device, &spec, &bytes) == AW_OK) {
+                assert_in_range(bytes, 0, side * side * 2 / 10);
+                accepted++;
+            }
+        }
+        assert_int_equal(accepted > 0, row->quantised && is_built(row));
+    }
 }
 
 static void the_size_query_needs_no_data(void **state) {
@@ -259,6 +297,7 @@ int main(void) {
         cmocka_unit_test(every_row_keeps_the_bound),
         cmocka_unit_test(the_chosen_row_keeps_the_bound),
         cmocka_unit_test(a_row_takes_any_run_of_its_tokens_in_no_more_room),
+        cmocka_unit_test(no_workspace_has_room_for_dequantised_weights),
         cmocka_unit_test(the_size_query_needs_no_data),
         cmocka_unit_test(chunks_give_the_bits_of_one_call),
         cmocka_unit_test(a_token_too_large_for_the_limit_is_refused),

@@ -93,9 +93,21 @@ static void plan_operands(trial *self) {
     }
 }
 
+/* A row sees the strides of packed int4 in bytes. */
+static void count_strides_in_bytes(aw_tensor *packed) {
+    const int64_t *shape = &packed->shape[packed->rank - 2];
+    packed->stride[0] = aw_int4_bytes((aw_dtype)packed->dtype, shape[0], shape[1]);
+    packed->stride[packed->rank - 2] = packed->stride[0] / aw_max(shape[0], 1);
+}
+
 aw_problem trial_problem(const test_case *spec) {
     trial sketch = {.spec = *spec};
     plan_operands(&sketch);
+    for (role which = 0; which < ROLE_COUNT; which++) {
+        if (AW_IS_INT4(sketch.operands[which].view.dtype)) {
+            count_strides_in_bytes(&sketch.operands[which].view);
+        }
+    }
     const aw_moe_desc block = trial_moe_desc(&sketch, ON_DEVICE);
     const bool routing = spec->op == AW_OP_ROUTE;
     return (aw_problem){.op = spec->op,

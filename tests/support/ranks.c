@@ -7,6 +7,8 @@
 #include "base/status.h"
 #include "product_reference.h"
 #include "random.h"
+#include "trial/quantised_case.h"
+#include "weight_value.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>
@@ -59,8 +61,8 @@ team team_open(void *library, int count) {
 
 static void unload(team *all) {
     for (rank *one = all->ranks; one < all->ranks + all->count; one++) {
-        void *held[] = {one->desc.x.data, one->desc.weight.data, one->desc.bias.data,
-                        one->desc.y.data, one->memory};
+        void *held[] = {one->desc.x.data,    one->desc.weight.data, one->desc.weight_scales.data,
+                        one->desc.bias.data, one->desc.y.data,      one->memory};
         for (size_t i = 0; i < sizeof held / sizeof *held; i++) {
             ASSERT_OK(aw_free(one->context, held[i]));
         }
@@ -110,18 +112,60 @@ static aw_tensor rows_by(const layer_spec *spec, aw_dtype dtype, int64_t columns
                        : aw_matrix(NULL, 0, dtype, spec->m, columns);
 }
 
+static void copy_over(const rank *one, const aw_tensor *host, aw_tensor *device) {
+    *device = *host;
+    ASSERT_OK(aw_malloc(one->context, host->bytes, &device->data));
+    ASSERT_OK(aw_copy_to_device(one->context, device->data, host->data, host->bytes, one->stream));
+}
+
+/* Gives the rank a weight whose sums are exact, and returns its values. */
+static double *load_weight(const layer_spec *spec, rank *one, int r) {
+    test_case drawn = case_plain(AW_OP_DENSE, spec->dtype);
+    drawn.quantised.first = spec->format;
+    drawn.product.features = spec->n;
+    drawn.product.depth = spec->k[r];
+    operand host[ROLE_COUNT] = {0};
+    aw_tensor *weight = &host[ROLE_W].before;
+    aw_tensor *scales = &host[ROLE_W_SCALES].before;
+    if (spec->format == AW_DTYPE_NONE) {
+        one->desc.weight = aw_matrix(NULL, 0, spec->dtype, spec->n, spec->k[r]);
+        char *data = fill(one, &one->desc.weight, spec->n * spec->k[r], 200 + (uint64_t)r, false);
+        *weight = one->desc.weight;
+        weight->data = data;
+    } else {
+        *weight = case_tensor(&drawn, ROLE_W);
+        weight->bytes = weight_bytes(weight);
+        weight->data = zeros(weight->bytes);
+        *scales = case_tensor(&drawn, ROLE_W_SCALES);
+        *scales = aw_matrix(NULL, 0, (aw_dtype)scales->dtype, scales->shape[0], scales->shape[1]);
+        scales->bytes = weight_bytes(scales);
+        scales->data = zeros(scales->bytes);
+        quantised_fill(&drawn, host, ROLE_W, 1, &(random_state){200 + (uint64_t)r});
+        copy_over(one, weight, &one->desc.weight);
+    }
+    if (spec->format == AW_F8_E4M3) {
+        copy_over(one, scales, &one->desc.weight_scales);
+    }
+    double *values = zeros(spec->n * spec->k[r] * (int64_t)sizeof *values);
+    for (int64_t row = 0; row < spec->n; row++) {
+        weight_row(weight, scales, 0, row, values + row * spec->k[r]);
+    }
+    free(weight->data);
+    free(scales->data);
+    return values;
+}
+
 static void load_factors(team *all, int r) {
     const layer_spec *spec = &all->spec;
     rank *one = &all->ranks[r];
     const int64_t k = spec->k[r];
     one->desc.x = rows_by(spec, spec->dtype, k);
-    one->desc.weight = aw_matrix(NULL, 0, spec->dtype, spec->n, k);
     char *x = fill(one, &one->desc.x, rows_of(spec) * k, 100 + (uint64_t)r, false);
-    char *w = fill(one, &one->desc.weight, spec->n * k, 200 + (uint64_t)r, false);
+    double *w = load_weight(spec, one, r);
     for (int64_t i = 0; i < rows_of(spec) * spec->n; i++) {
         for (int64_t j = 0; j < k; j++) {
-            all->sums[i] += aw_load_float(x, spec->dtype, i / spec->n * k + j) *
-                            aw_load_float(w, spec->dtype, i % spec->n * k + j);
+            all->sums[i] +=
+                aw_load_float(x, spec->dtype, i / spec->n * k + j) * w[i % spec->n * k + j];
         }
     }
     free(x);

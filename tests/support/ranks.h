@@ -19,7 +19,8 @@ typedef struct layer_spec {
     float alpha, beta;
     aw_dtype bias;
     aw_activation activation;
-    bool odd_y; /* each rank's has other strides, with gaps */
+    aw_dtype format; /* of the weight, if it is quantised; every K is then above 0 */
+    bool odd_y;      /* each rank's has other strides, with gaps */
 } layer_spec;
 
 typedef struct rank {

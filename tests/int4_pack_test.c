@@ -1,0 +1,165 @@
+/* aw_int4_pack and weight_value.h against numbers that the test drew, and what the packer refuses.
+ * The Python tests hold the layouts to tensors that other projects packed. */
+#include "support/testing.h"
+#include "trial/int4_draw.h"
+
+#include "weight_value.h"
+
+#include <math.h>
+
+static int4_draw draw(int4_draw wanted) {
+    random_state random = {(uint64_t)(wanted.columns * 10 + wanted.layout)};
+    int4_draw_fill(&wanted, &random);
+    random_fill(&random, wanted.scales.data, wanted.scale_dtype, wanted.groups * wanted.rows, 3);
+    return wanted;
+}
+
+static void every_layout_gives_the_drawn_weights(void **state) {
+    (void)state;
+    static const int64_t columns[] = {1, 31, 32, 72, 128, 129, 200, 384};
+    for (aw_dtype dtype = AW_INT4_G32; dtype <= AW_INT4_G128; dtype++) {
+        for (int i = 0; i < 5 * COUNT_OF(columns); i++) {
+            int4_draw drawn = draw((int4_draw){.dtype = dtype,
+                                               .scale_dtype = i % 2 ? AW_F16 : AW_BF16,
+                                               .layout = (aw_int4_layout)(AW_GPTQ + i % 5 % 3),
+                                               .symmetric = i % 5 >= 3,
+                                               .rows = 24,
+                                               .columns = columns[i / 5]});
+            const aw_int4_desc desc = int4_draw_checkpoint(&drawn);
+            ASSERT_OK(aw_int4_pack(&desc));
+            assert_true(int4_draw_equals(&drawn, &desc.packed));
+
+            const aw_tensor stack =
+                aw_matrices(desc.packed.data, desc.packed.bytes, dtype, 3, 8, drawn.columns);
+            const int64_t last = drawn.columns - 1;
+            assert_int_equal(weight_bytes(&stack), desc.packed.bytes);
+            assert_true(weight_value(&stack, NULL, 2, 5, last) ==
+                        int4_draw_value(&drawn, 21, last));
+            drawn.numbers[21 * drawn.columns + last] ^= 1;
+            assert_false(int4_draw_equals(&drawn, &desc.packed));
+            int4_checkpoint_free(&desc);
+            int4_draw_free(&drawn);
+        }
+    }
+}
+
+/* From the definition: a sign, 4 bits of exponent with a bias of 7, and 3 bits of fraction. */
+static void every_fp8_code_has_its_value(void **state) {
+    (void)state;
+    uint8_t codes[256];
+    const float scales[] = {0.1F, -3};
+    for (int code = 0; code < 256; code++) {
+        codes[code] = (uint8_t)code;
+    }
+    const aw_tensor weight = aw_matrix(codes, sizeof codes, AW_F8_E4M3, 1, 256);
+    const aw_tensor blocks = aw_matrix(scales, sizeof scales, AW_F32, 1, 2);
+    for (int code = 0; code < 256; code++) {
+        const int exponent = code >> 3 & 15;
+        const double magnitude =
+            ldexp((code & 7) + (exponent ? 8 : 0), (exponent ? exponent : 1) - 10);
+        const double value = weight_value(&weight, &blocks, 0, 0, code);
+        assert_true(code % 128 == 127
+                        ? isnan(value)
+                        : value == (code < 128 ? magnitude : -magnitude) * scales[code / 128]);
+    }
+}
+
+/* The message holds `words`, and nothing is written. */
+static void assert_refused(aw_int4_desc desc, aw_status status, const char *words) {
+    ASSERT_FAILS(aw_int4_pack(&desc), status, words);
+    for (int64_t i = 0; desc.packed.data && i < desc.packed.bytes; i++) {
+        assert_int_equal(((const char *)desc.packed.data)[i], 0);
+    }
+}
+
+static void spoil_tensor(aw_int4_desc *desc, aw_tensor *tensor, const char *name) {
+    const aw_tensor good = *tensor;
+    aw_tensor bad[] = {good, good, good, good, good, good};
+    bad[0].dtype = AW_F32;
+    bad[1].rank = 3;
+    bad[2].bytes--;
+    bad[3].data = NULL;
+    bad[4].shape[0]--;
+    bad[5].shape[1] = tensor == &desc->packed ? -1 : good.shape[1] - 1;
+    for (int i = 0; i < COUNT_OF(bad); i++) {
+        *tensor = bad[i];
+        assert_refused(*desc, AW_INVALID_ARGUMENT, name);
+    }
+    *tensor = good;
+}
+
+static void spoil_order(aw_int4_desc desc) {
+    int32_t groups[128];
+    for (int column = 0; column < COUNT_OF(groups); column++) {
+        groups[column] = column / 32;
+    }
+    desc.g_idx = aw_vector(groups, sizeof groups, AW_I32, 127);
+    assert_refused(desc, AW_INVALID_ARGUMENT, "g_idx.shape[0] is 127");
+    desc.g_idx.shape[0] = 128;
+    groups[127] = 2;
+    assert_refused(desc, AW_UNSUPPORTED, "g_idx[127] is 2");
+    assert_contains(aw_last_error(), "activation order");
+    groups[127] = 3;
+    ASSERT_OK(aw_int4_pack(&desc));
+}
+
+static void a_bad_checkpoint_is_refused_by_name(void **state) {
+    (void)state;
+    for (aw_int4_layout layout = AW_GPTQ; layout <= AW_AWQ; layout++) {
+        int4_draw drawn = draw((int4_draw){.dtype = AW_INT4_G32,
+                                           .scale_dtype = AW_F16,
+                                           .layout = layout,
+                                           .rows = 16,
+                                           .columns = 128});
+        aw_int4_desc good = int4_draw_checkpoint(&drawn);
+        spoil_tensor(&good, &good.qweight, "qweight");
+        spoil_tensor(&good, &good.scales, "scales");
+        spoil_tensor(&good, &good.qzeros, "qzeros");
+        spoil_tensor(&good, &good.packed, "packed");
+
+        aw_int4_desc bad = good;
+        bad.layout = 4;
+        assert_refused(bad, AW_INVALID_ARGUMENT, "layout is 4");
+        bad.layout = layout == AW_AWQ ? AW_GPTQ : AW_AWQ;
+        assert_refused(bad, AW_INVALID_ARGUMENT, "qweight.shape[0]");
+        bad = good;
+        bad.packed.dtype = AW_INT4_G64;
+        assert_refused(bad, AW_INVALID_ARGUMENT, "scales.shape[0] is 4");
+        bad = good;
+        bad.scales = (aw_tensor){0};
+        assert_refused(bad, AW_INVALID_ARGUMENT, "scales");
+        bad = good;
+        bad.scales.data = good.packed.data;
+        assert_refused(bad, AW_INVALID_ARGUMENT, "overlaps scales");
+        if (layout == AW_AWQ) {
+            bad = good;
+            bad.qzeros = (aw_tensor){0};
+            assert_refused(bad, AW_INVALID_ARGUMENT, "qzeros");
+        }
+        spoil_order(good);
+        int4_checkpoint_free(&good);
+        int4_draw_free(&drawn);
+    }
+    ASSERT_FAILS(aw_int4_pack(NULL), AW_INVALID_ARGUMENT, "desc");
+}
+
+static void only_a_packable_shape_has_a_size(void **state) {
+    (void)state;
+    assert_int_equal(aw_int4_bytes(AW_INT4_G128, 512, 2048), 512 * (2048 / 2 + 16 * 4));
+    assert_int_equal(aw_int4_bytes(AW_INT4_G32, 0, 2048), 0);
+    assert_int_equal(aw_int4_bytes(AW_F8_E4M3, 8, 128), -1);
+    assert_int_equal(aw_int4_bytes(AW_INT4_G64, 12, 128), -1);
+    assert_int_equal(aw_int4_bytes(AW_INT4_G64, -8, 128), -1);
+    assert_int_equal(aw_int4_bytes(AW_INT4_G64, 8, -1), -1);
+    assert_int_equal(aw_int4_bytes(AW_INT4_G64, INT64_C(1) << 40, INT64_MAX), -1);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_layout_gives_the_drawn_weights),
+        cmocka_unit_test(every_fp8_code_has_its_value),
+        cmocka_unit_test(a_bad_checkpoint_is_refused_by_name),
+        cmocka_unit_test(only_a_packable_shape_has_a_size),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
