@@ -23,6 +23,15 @@ block_formats published_formats(aw_dtype format) {
     return formats_of_experts(format, format == AW_F8_E4M3);
 }
 
+aw_dtype any_format(const block_formats *formats) {
+    for (int part = 0; part < WEIGHT_PARTS; part++) {
+        if (formats->of[part]) {
+            return formats->of[part];
+        }
+    }
+    return AW_DTYPE_NONE;
+}
+
 bool check_block_formats(const block_shape *shape, block_formats formats) {
     return check_format_rows(formats.of[PART_GATE_UP], shape->width) &&
            check_format_rows(formats.of[PART_DOWN], shape->hidden) &&

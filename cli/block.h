@@ -70,6 +70,9 @@ block_formats formats_of_experts(aw_dtype format, bool shared_too);
 /* As in Qwen's own checkpoints, where FP8 takes the shared expert too and int4 does not. */
 block_formats published_formats(aw_dtype format);
 
+/* One of them that is quantised, or else AW_DTYPE_NONE. */
+aw_dtype any_format(const block_formats *formats);
+
 /* Whether the formats can hold a block of this shape. If not, prints why. */
 bool check_block_formats(const block_shape *shape, block_formats formats);
 

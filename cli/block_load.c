@@ -1,5 +1,6 @@
 #include "block_load.h"
 
+#include "base/formats.h"
 #include "base/sizes.h"
 #include "message.h"
 
@@ -10,6 +11,7 @@
 
 /* A load of this size is announced at once; any load reports itself when it has been slow. */
 enum { LONG_LOAD_BYTES = 256 << 20, SECONDS_BETWEEN_REPORTS = 2 };
+enum { STEP_BYTES = 8 << 20 };
 
 typedef struct progress {
     int64_t done, total;
@@ -35,24 +37,63 @@ static void advance(progress *load, int64_t bytes) {
     }
 }
 
+/* int4 is packed a matrix at a time, and the rest passes in steps. */
+static int64_t largest_int4_bytes(const block_layout *layout) {
+    int64_t most = 0;
+    for (int part = 0; part < WEIGHT_PARTS; part++) {
+        const aw_tensor *weights = &layout->parts[part];
+        if (AW_IS_INT4(weights->dtype)) {
+            most = aw_max(most,
+                          weights->bytes / (is_routed(layout, part) ? layout->shape.experts : 1));
+        }
+    }
+    return most;
+}
+
+static int64_t staging_bytes(const block_layout *layout) {
+    return aw_max(STEP_BYTES, largest_int4_bytes(layout));
+}
+
+int64_t load_host_bytes(const block_layout *layout) {
+    return staging_bytes(layout) + largest_int4_bytes(layout);
+}
+
+static bool read_elements(const stored_tensor *tensor, int64_t first, int64_t count, aw_dtype dtype,
+                          void *to) {
+    return dtype == AW_F8_E4M3 ? read_file_at(tensor->file, tensor->offset + first, count, to)
+                               : read_floats(tensor, first, count, dtype, to);
+}
+
+static bool read_int4(const block_piece *piece, const quantisation *method, const aw_tensor *part,
+                      void *to) {
+    aw_tensor packed = weight_tensor(part->dtype, 0, piece->int4.scales->shape.size[1],
+                                     part->shape[part->rank - 1]);
+    packed.data = to;
+    return load_int4(&piece->int4, method, &packed);
+}
+
 /* Without a staging buffer the bytes are read straight into place. */
-static bool load_piece(const block_piece *piece, const device_block *block, void *staging,
-                       progress *load) {
-    const block_layout *layout = &block->layout;
-    const int64_t size = layout->element_bytes;
-    const int64_t step = LOAD_STEP_BYTES / size;
-    for (int64_t done = 0; done < piece->tensor->elements; done += step) {
-        const int64_t count = aw_min(step, piece->tensor->elements - done);
-        char *place =
-            block->buffers.weights + layout->offsets[piece->part] + (piece->first + done) * size;
-        if (!read_floats(piece->tensor, done, count, layout->dtype, staging ? staging : place)) {
+static bool load_piece(const block_piece *piece, const quantisation *method,
+                       const device_block *block, void *staging, progress *load) {
+    const aw_tensor *part = &block->layout.parts[piece->slot.part];
+    const int64_t bytes = part->bytes / piece->slot.count;
+    char *slot = block->buffers.weights + block->layout.offsets[piece->slot.part] +
+                 piece->slot.index * bytes;
+    const bool int4 = AW_IS_INT4(part->dtype);
+    const int64_t size = aw_dtype_bytes(part->dtype);
+    for (int64_t done = 0, step = 0; done < bytes; done += step) {
+        step = int4 ? bytes : aw_min(STEP_BYTES, bytes - done);
+        void *to = staging ? staging : slot + done;
+        if (!(int4 ? read_int4(piece, method, part, to)
+                   : read_elements(piece->tensor, piece->first + done / size, step / size,
+                                   part->dtype, to))) {
             return false;
         }
-        if (staging && !succeeded(aw_copy_to_device(block->context, place, staging, count * size,
+        if (staging && !succeeded(aw_copy_to_device(block->context, slot + done, staging, step,
                                                     block->stream))) {
             return false;
         }
-        advance(load, count * size);
+        advance(load, step);
     }
     return true;
 }
@@ -67,7 +108,7 @@ static int compare_file_order(const void *left, const void *right) {
 bool load_weights(block_tensors *tensors, const device_block *block) {
     void *staging = NULL;
     if (!is_on_host(block)) {
-        staging = malloc(LOAD_STEP_BYTES);
+        staging = malloc((size_t)staging_bytes(&block->layout));
         if (!staging) {
             return FAIL("not enough memory to stage the weights");
         }
@@ -80,10 +121,7 @@ bool load_weights(block_tensors *tensors, const device_block *block) {
     }
     bool ok = true;
     for (int64_t i = 0; ok && i < tensors->count; i++) {
-        const block_piece *piece = &tensors->pieces[i];
-        /* The gate of a shared expert of width 0 has no place. */
-        ok =
-            block->layout.parts[piece->part].bytes == 0 || load_piece(piece, block, staging, &load);
+        ok = load_piece(&tensors->pieces[i], &tensors->method, block, staging, &load);
     }
     free(staging);
     return ok;

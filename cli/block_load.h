@@ -4,11 +4,11 @@
 
 #include "block_tensors.h"
 
-/* All the host memory that loading to a GPU takes. */
-enum { LOAD_STEP_BYTES = 8 << 20 };
+/* The host memory that loading takes. */
+int64_t load_host_bytes(const block_layout *layout);
 
-/* Converts what is not of the block's type, and shows the progress of a long load on stderr. Puts
- * the pieces in the order of their files. On failure prints why. */
+/* Packs int4, converts floats that are not of the block's type, and shows the progress of a long
+ * load on stderr. Puts the pieces in the order of their files. On failure prints why. */
 bool load_weights(block_tensors *tensors, const device_block *block);
 
 #endif

@@ -12,8 +12,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* For page tables, the staging buffer and the reference's rows. */
-enum { HOST_MARGIN_BYTES = LOAD_STEP_BYTES + (16 << 20) };
+/* For page tables and the reference's rows. */
+enum { HOST_MARGIN_BYTES = 16 << 20 };
 
 /* Doubles, since a wild count of tokens overflows 64 bits. */
 typedef struct memory_needs {
@@ -32,7 +32,8 @@ static memory_needs find_needs(const device_block *block) {
         token_buffer_bytes(block) +
         (double)(block->layout.bytes + block->workspace_bytes + TIMING_INPUT_BYTES);
     const double host =
-        token_buffer_bytes(block) + (double)(check_host_bytes(block) + HOST_MARGIN_BYTES);
+        token_buffer_bytes(block) +
+        (double)(check_host_bytes(block) + load_host_bytes(&block->layout) + HOST_MARGIN_BYTES);
     return (memory_needs){device, is_on_host(block) ? host + device : host};
 }
 

@@ -5,17 +5,27 @@
 #include "block.h"
 #include "checkpoint.h"
 #include "config.h"
+#include "int4_load.h"
+
+/* A part is cut into equal slots, such as one for each expert's gate and up. */
+typedef struct block_slot {
+    block_part part;
+    int64_t index, count;
+} block_slot;
 
 typedef struct block_piece {
-    const stored_tensor *tensor;
-    block_part part;
-    int64_t first; /* the element of the part at which the tensor starts */
+    block_slot slot;
+    const stored_tensor *tensor; /* of int4, its qweight */
+    int64_t first;               /* the tensor's element with which the slot begins */
+    int4_tensors int4;
 } block_piece;
 
 typedef struct block_tensors {
     block_piece *pieces; /* for the caller to free, even after a failure */
     int64_t count;
-    aw_dtype dtype; /* of the routed experts */
+    aw_dtype dtype; /* that the block runs in by default */
+    block_formats formats;
+    quantisation method;
 } block_tensors;
 
 /* Reads only headers. Fails, and prints why, unless the block has exactly the tensors and shapes

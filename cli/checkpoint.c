@@ -144,5 +144,7 @@ bool is_checkpoint_file(const checkpoint *model, const char *path) {
         previous = file_name;
     }
     return folder_file_is(model->folder, index_name, path) ||
+           folder_file_is(model->folder, "quantize_config.json", path) ||
+           folder_file_is(model->folder, "quant_config.json", path) ||
            folder_file_is(model->folder, "config.json", path);
 }

@@ -1,10 +1,8 @@
 #include "config.h"
 
-#include "json_file.h"
 #include "message.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 /* Far above any model, and low enough that E * 2I * H * 4 bytes cannot overflow. */
@@ -36,34 +34,6 @@ static const family families[] = {
 };
 /* clang-format on */
 
-/* The object that describes the language model: text_config, or else the whole file. */
-typedef struct settings {
-    const char *path;
-    const json_t *keys;
-} settings;
-
-static bool bad_value(const settings *from, const char *key, const char *expected) {
-    char *value =
-        json_dumps(json_object_get(from->keys, key), JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
-    print_diagnostic("%s: %s is %.80s, but must be %s", from->path, key, value ? value : "absent",
-                     expected);
-    free(value);
-    return false;
-}
-
-/* Leaves *value as it is if the key is absent. */
-static bool read_count(const settings *from, const char *key, int64_t lowest, int64_t highest,
-                       int64_t *value) {
-    const json_t *entry = json_object_get(from->keys, key);
-    if (entry && (!json_to_count(entry, value) || *value < lowest || *value > highest)) {
-        char expected[80];
-        snprintf(expected, sizeof expected, "a whole number from %" PRId64 " to %" PRId64, lowest,
-                 highest);
-        return bad_value(from, key, expected);
-    }
-    return true;
-}
-
 static const family *find_family(const settings *from) {
     const char *type = json_string_value(json_object_get(from->keys, "model_type"));
     if (!type) {
@@ -83,20 +53,6 @@ static const family *find_family(const settings *from) {
     print_diagnostic("%s: model_type '%s' is not supported; these are: %s", from->path, type,
                      known);
     return NULL;
-}
-
-static bool check_unquantised(const settings *from) {
-    /* The second is compressed-tensors' older key, and the third is MLX's. */
-    static const char *const keys[] = {"quantization_config", "compression_config", "quantization"};
-    for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) {
-        const json_t *entry = json_object_get(from->keys, keys[i]);
-        if (entry && !json_is_null(entry)) {
-            const char *method = json_string_value(json_object_get(entry, "quant_method"));
-            return FAIL("%s: %s (%s) is not supported; use the model's bf16, fp16 or fp32 weights",
-                        from->path, keys[i], method ? method : "quantised weights");
-        }
-    }
-    return true;
 }
 
 static bool check_activation(const settings *from) {
@@ -132,12 +88,8 @@ static bool read_shape(const settings *from, const family *kind, block_shape *sh
         return FAIL("%s: num_experts_per_tok is %" PRId64 ", but there are %" PRId64 " experts",
                     from->path, shape->top_k, shape->experts);
     }
-    const json_t *flag = json_object_get(from->keys, "norm_topk_prob");
-    if (kind->reads_norm_topk_prob && flag) {
-        if (!json_is_boolean(flag)) {
-            return bad_value(from, "norm_topk_prob", "true or false");
-        }
-        shape->renormalize = json_is_true(flag);
+    if (kind->reads_norm_topk_prob && !read_flag(from, "norm_topk_prob", &shape->renormalize)) {
+        return false;
     }
     return kind->defaults.shared_width == 0 ||
            read_count(from, "shared_expert_intermediate_size", 0, MAX_SIZE, &shape->shared_width);
@@ -222,8 +174,8 @@ static bool read_dense_shape(const settings *from, const family *kind, int64_t h
 }
 
 /* dense may be NULL. */
-static bool interpret(const settings *whole, int64_t layer, block_config *config,
-                      dense_shape *dense) {
+static bool interpret(const char *folder, const settings *whole, int64_t layer,
+                      block_config *config, dense_shape *dense) {
     const family *kind = find_family(whole);
     if (!kind) {
         return false;
@@ -235,7 +187,7 @@ static bool interpret(const settings *whole, int64_t layer, block_config *config
     const settings text = {whole->path, json_is_object(nested) ? nested : whole->keys};
     config->family = kind->name;
     config->has_shared_expert = kind->defaults.shared_width > 0;
-    return check_unquantised(whole) && check_unquantised(&text) && check_activation(&text) &&
+    return read_quantisation(folder, whole, &text, &config->quantised) && check_activation(&text) &&
            read_shape(&text, kind, &config->shape) && choose_layer(&text, kind, layer, config) &&
            (!dense || read_dense_shape(&text, kind, config->shape.hidden, dense));
 }
@@ -244,7 +196,7 @@ static bool read_config(const char *folder, int64_t layer, block_config *config,
                         dense_shape *dense) {
     char path[PATH_MAX];
     json_t *root = join_path(folder, "config.json", path) ? read_json_file(path) : NULL;
-    const bool ok = root && interpret(&(settings){path, root}, layer, config, dense);
+    const bool ok = root && interpret(folder, &(settings){path, root}, layer, config, dense);
     json_decref(root);
     return ok;
 }
@@ -253,11 +205,8 @@ bool read_block_config(const char *folder, int64_t layer, block_config *config) 
     return read_config(folder, layer, config, NULL);
 }
 
-bool read_model_shapes(const char *folder, block_shape *block, dense_shape *dense) {
-    block_config config = {0};
-    const bool ok = read_config(folder, FIRST_MOE_LAYER, &config, dense);
-    *block = config.shape;
-    return ok;
+bool read_model_shapes(const char *folder, block_config *config, dense_shape *dense) {
+    return read_config(folder, FIRST_MOE_LAYER, config, dense);
 }
 
 bool check_layer_range(const char *model, int64_t layer, int64_t layers) {

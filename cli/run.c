@@ -61,16 +61,18 @@ static bool open_model(run *job) {
             return false;
         }
         dtype = job->tensors.dtype;
+        formats = job->tensors.formats;
     } else if (path_exists(name)) {
         return FAIL("%s is not a folder; --model takes the folder that holds config.json", name);
     } else {
         return FAIL("%s is neither a folder nor a preset (%s)", name, preset_names());
     }
-    if (!check_block_formats(&job->config.shape, formats)) {
+    dtype = options->dtype ? options->dtype : dtype;
+    if (!check_block_formats(&job->config.shape, formats) ||
+        !check_format_suits(any_format(&formats), dtype)) {
         return false;
     }
-    job->block.layout =
-        lay_out_block(&job->config.shape, options->dtype ? options->dtype : dtype, formats);
+    job->block.layout = lay_out_block(&job->config.shape, dtype, formats);
     return true;
 }
 
@@ -204,7 +206,9 @@ static void print_model(const run *job) {
     print_formats(layout);
     int64_t converted = 0;
     for (int64_t i = 0; i < job->tensors.count; i++) {
-        converted += stored_dtype(job->tensors.pieces[i].tensor) != layout->dtype;
+        const block_piece *piece = &job->tensors.pieces[i];
+        const aw_dtype stored = stored_dtype(piece->tensor);
+        converted += piece->slot.part < WEIGHT_PARTS && stored && stored != layout->dtype;
     }
     if (converted > 0) {
         printf(", %" PRId64 " of %" PRId64 " tensors converted to it", converted,

@@ -125,7 +125,8 @@ bool tune_parse_options(int argc, char **argv, tune_options *options) {
     return check_formats(options);
 }
 
-static bool read_model(const char *model, block_shape *block, dense_shape *dense) {
+static bool read_model(tune_options *options, block_shape *block, dense_shape *dense) {
+    const char *model = options->model;
     const preset *found = is_folder(model) ? NULL : find_preset(model);
     if (found) {
         *block = found->shape;
@@ -135,14 +136,18 @@ static bool read_model(const char *model, block_shape *block, dense_shape *dense
     if (!is_folder(model)) {
         return FAIL("%s is neither a folder nor one of %s", model, preset_names());
     }
-    return read_model_shapes(model, block, dense);
+    block_config config = {0};
+    const bool ok = read_model_shapes(model, &config, dense);
+    *block = config.shape;
+    options->format = options->format_given ? options->format : config.quantised.format;
+    return ok;
 }
 
 bool tune_add_model(tune_options *options) {
     enum { SAMPLED_TOKENS = 256 }; /* the output head sees one token of each sequence */
     block_shape *block = &options->blocks[options->block_count];
     dense_shape dense;
-    if (!read_model(options->model, block, &dense)) {
+    if (!read_model(options, block, &dense)) {
         return false;
     }
     options->block_count++;
