@@ -2,6 +2,7 @@
 #include "bench_gemm.h"
 #include "bench_moe.h"
 #include "bench_rate.h"
+#include "bench_step.h"
 #include "commands.h"
 #include "message.h"
 
@@ -38,11 +39,12 @@ int bench_command(int argc, char **argv) {
         bench_print_usage();
         return EXIT_SUCCESS;
     }
+    bool (*const suites[SUITE_COUNT])(const bench_device *, const bench_options *) = {
+        [SUITE_MOE] = bench_on, [SUITE_GEMM] = bench_gemm, [SUITE_STEP] = bench_step};
     bench_device device;
-    const bool passed =
-        succeeded(bench_open(&options.device, &device)) &&
-        bench_fit_options(device.facts, &options) &&
-        (options.gemm ? bench_gemm(&device, &options) : bench_on(&device, &options));
+    const bool passed = succeeded(bench_open(&options.device, &device)) &&
+                        bench_fit_options(device.facts, &options) &&
+                        suites[options.suite](&device, &options);
     bench_close(&device);
     return passed ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -14,7 +14,7 @@
 enum { UNSET = -1 };
 
 void bench_print_usage(void) {
-    printf("Usage: anywarp bench [moe|gemm] [OPTIONS]\n\n"
+    printf("Usage: anywarp bench [moe|gemm|step] [OPTIONS]\n\n"
            "Checks calls and times them beside their floor: the longer of reading the bytes that\n"
            "a call must move, and doing its arithmetic at cuBLAS's best rate.\n\n"
            "  --tokens LIST        Counts of tokens, which are M in a dense product\n"
@@ -45,6 +45,19 @@ void bench_print_usage(void) {
            "  --class LIST         Only these: decode, medium, large, unaligned, transposed,\n"
            "                       fp32, fp32-rest, batched\n"
            "  --no-vendor          Leave cuBLAS out\n\n"
+           "step: all the matrix work of one pass through a model, without attention, norms\n"
+           "and the delta rule, beside one unbroken read. By default in 16bit, fp8 and int4,\n"
+           "with and without constant weights. It takes no --tokens or --kernel.\n\n"
+           "  --model DIR|PRESET   Only config.json is read. Default: the model above\n"
+           "  --layers N           So many layers, as where memory is short\n"
+           "  --sequences LIST     Decode a token for each. Default: 1,4,16,64; on the CPU, 1\n"
+           "  --prefill LIST       Prompts of so many tokens. Default: 4096, on a GPU\n"
+           "  --shards LIST        One of so many tensor-parallel shards. Default: 1,4\n"
+           "  --launch graph|eager Only this way. Default: both, where graphs are used\n"
+           "  --unmarked-weights   Only without constant weights\n"
+           "  --quantise WHAT      published (default), where int4 takes the routed experts\n"
+           "                       alone, or all: everything but the routers and the head\n"
+           "  --breakdown          Also time each kind of call as a chain of its own\n\n"
            "Presets: %s\n",
            presets[0].name, preset_names());
 }
@@ -89,7 +102,7 @@ static bool add_shape(const char *text, bench_options *options) {
     if (options->shape_count + options->matrix_count == BENCH_MAX_LIST) {
         return FAIL("--shape may be given at most %d times", BENCH_MAX_LIST);
     }
-    return options->gemm
+    return options->suite == SUITE_GEMM
                ? bench_parse_matrix("--shape", text, &options->matrices[options->matrix_count++])
                : bench_parse_block("--shape", text, &options->shapes[options->shape_count++].block);
 }
@@ -189,6 +202,34 @@ static const char *usual_dtype_name(const char *text) {
     return strcmp(text, "f32") == 0 ? "fp32" : text;
 }
 
+static bool take_step_option(int code, step_options *options) {
+    bool graph = false;
+    switch (code) {
+    case 'M':
+        return parse_path("--model", optarg, &options->model);
+    case 'L':
+        return parse_integer("--layers", optarg, 1, STEP_MAX_LAYERS, &options->layers);
+    case 'S':
+        return parse_integer_list("--sequences", optarg, 1, BENCH_MAX_TOKENS, options->sequences,
+                                  STEP_MAX_LIST, &options->sequence_count);
+    case 'P':
+        return parse_integer_list("--prefill", optarg, 1, BENCH_MAX_TOKENS, options->prefills,
+                                  STEP_MAX_LIST, &options->prefill_count);
+    case 'H':
+        return parse_integer_list("--shards", optarg, 1, BENCH_MAX_SIZE, options->shards,
+                                  STEP_MAX_LIST, &options->shard_count);
+    case 'Q':
+        return parse_either("--quantise", optarg, "published", "all", &options->quantise_all);
+    case 'G':
+        return parse_either("--launch", optarg, "eager", "graph", &graph) &&
+               (options->launches[graph] = true);
+    default:
+        options->unmarked_weights |= code == 'U';
+        options->breakdown |= code == 'K';
+        return true;
+    }
+}
+
 static bool take_option(int code, unsigned *ops, bench_options *options) {
     switch (code) {
     case 's':
@@ -235,9 +276,11 @@ static bool take_option(int code, unsigned *ops, bench_options *options) {
     case 'j':
         options->json = true;
         return true;
-    default:
+    case 'h':
         options->help = true;
         return true;
+    default:
+        return take_step_option(code, &options->step);
     }
 }
 
@@ -271,20 +314,41 @@ static const struct option known[] = {
     {"class", required_argument, NULL, 'C'},        {"no-vendor", no_argument, NULL, 'V'},
     {"reads", no_argument, NULL, 'r'},              {"json", no_argument, NULL, 'j'},
     {"tuning", required_argument, NULL, 'f'},       {"help", no_argument, NULL, 'h'},
-    {"format", required_argument, NULL, 'F'},       {0}};
+    {"format", required_argument, NULL, 'F'},       {"model", required_argument, NULL, 'M'},
+    {"layers", required_argument, NULL, 'L'},       {"sequences", required_argument, NULL, 'S'},
+    {"prefill", required_argument, NULL, 'P'},      {"shards", required_argument, NULL, 'H'},
+    {"launch", required_argument, NULL, 'G'},       {"unmarked-weights", no_argument, NULL, 'U'},
+    {"quantise", required_argument, NULL, 'Q'},     {"breakdown", no_argument, NULL, 'K'},
+    {0}};
 /* clang-format on */
 
+/* With the codes of the options that not every suite takes. */
+static const struct {
+    const char *name, *codes;
+} suites[SUITE_COUNT] = {{"moe", "stkozr"}, {"gemm", "stkTBCV"}, {"step", "MLSPHGUQK"}};
+
+static bool check_suite_takes(bench_suite suite, const struct option *option) {
+    for (int i = 0; i < SUITE_COUNT && !strchr(suites[suite].codes, option->val); i++) {
+        if (strchr(suites[i].codes, option->val)) {
+            return FAIL("--%s belongs to the %s suite, not to %s", option->name, suites[i].name,
+                        suites[suite].name);
+        }
+    }
+    return true;
+}
+
 /* The suite may follow its options, and says what they mean, so it takes a pass of its own. */
-static bool find_suite(int argc, char **argv, bool *gemm) {
+static bool find_suite(int argc, char **argv, bench_suite *suite) {
     for (int code; (code = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
         if (code == '?' || code == ':') {
             explain_bad_option(code, argv);
             return false;
         }
     }
-    *gemm = optind < argc && strcmp(argv[optind], "gemm") == 0;
-    if (optind < argc && !*gemm && strcmp(argv[optind], "moe") != 0) {
-        return FAIL("there is no suite '%s'; there are moe and gemm", argv[optind]);
+    while (optind < argc && strcmp(argv[optind], suites[*suite].name) != 0) {
+        if (++*suite == SUITE_COUNT) {
+            return FAIL("there is no suite '%s'; there are moe, gemm and step", argv[optind]);
+        }
     }
     if (optind + 1 < argc) {
         return FAIL("unexpected argument '%s'; see 'anywarp bench --help'", argv[optind + 1]);
@@ -310,7 +374,11 @@ static bool settle_formats(bench_options *options) {
     if (list->count == 0) {
         list->formats[list->count++] = AW_DTYPE_NONE;
     }
-    bool suit = !options->gemm || list->count == 1 || FAIL("the gemm suite takes one --format");
+    if (options->suite == SUITE_STEP && !options->format_given && options->dtype != AW_F32) {
+        *list = (format_list){{AW_DTYPE_NONE, AW_F8_E4M3, AW_INT4_G128}, 3};
+    }
+    bool suit = options->suite != SUITE_GEMM || list->count == 1 ||
+                FAIL("the gemm suite takes one --format");
     for (int i = 0; i < list->count; i++) {
         suit = suit && check_format(options, list->formats[i]);
     }
@@ -318,20 +386,19 @@ static bool settle_formats(bench_options *options) {
 }
 
 bool bench_parse_options(int argc, char **argv, bench_options *options) {
-    *options = (bench_options){.device = AW_INIT(aw_context_options),
-                               .dtype = AW_BF16,
-                               .checked_tokens = UNSET,
-                               .batch = 1};
-    if (!find_suite(argc, argv, &options->gemm)) {
+    *options =
+        (bench_options){.device = AW_INIT(aw_context_options),
+                        .dtype = AW_BF16,
+                        .checked_tokens = UNSET,
+                        .batch = 1,
+                        .step = {.model = presets[0].name, .shards = {1, 4}, .shard_count = 2}};
+    if (!find_suite(argc, argv, &options->suite)) {
         return false;
     }
     unsigned ops = 0;
     for (int code, index = 0; (code = getopt_long(argc, argv, ":h", known, &index)) != -1;) {
-        if (strchr(options->gemm ? "ozr" : "TBCV", code)) {
-            return FAIL("--%s belongs to the %s suite", known[index].name,
-                        options->gemm ? "moe" : "gemm");
-        }
-        if (!take_option(code, &ops, options)) {
+        if ((code != 'h' && !check_suite_takes(options->suite, &known[index])) ||
+            !take_option(code, &ops, options)) {
             return false;
         }
     }
@@ -358,14 +425,14 @@ static bool settle_kernels(const aw_facts *facts, bench_options *options) {
 
 bool bench_fit_options(const aw_facts *facts, bench_options *options) {
     const bool gpu = facts->kind == AW_DEVICE_GPU;
-    if (options->token_count == 0 && !options->gemm) {
+    if (options->token_count == 0 && options->suite == SUITE_MOE) {
         for (int64_t tokens = 1; tokens <= (gpu ? 16384 : 16); tokens *= 4) {
             options->tokens[options->token_count++] = tokens;
         }
     }
     if (options->checked_tokens == UNSET) {
-        const int64_t of_moe = gpu ? 8 : 2;
-        options->checked_tokens = options->gemm ? 32 : of_moe;
+        const int64_t usual[SUITE_COUNT] = {gpu ? 8 : 2, 32, 1};
+        options->checked_tokens = usual[options->suite];
     }
     return settle_kernels(facts, options);
 }

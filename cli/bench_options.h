@@ -17,9 +17,24 @@ typedef struct bench_matrix {
     int64_t m, n, k;
 } bench_matrix;
 
+typedef enum bench_suite { SUITE_MOE, SUITE_GEMM, SUITE_STEP, SUITE_COUNT } bench_suite;
+
+enum { STEP_MAX_LIST = 16, STEP_MAX_LAYERS = 1 << 16 };
+
+typedef struct step_options {
+    const char *model; /* a folder or a preset */
+    int64_t layers;    /* 0: the model's */
+    int64_t sequences[STEP_MAX_LIST], prefills[STEP_MAX_LIST], shards[STEP_MAX_LIST];
+    int sequence_count, prefill_count, shard_count;
+    bool launches[2];      /* eagerly, and in a graph; neither asks for both */
+    bool unmarked_weights; /* likewise, with constant_weights */
+    bool quantise_all;
+    bool breakdown;
+} step_options;
+
 typedef struct bench_options {
     aw_context_options device;
-    bool gemm; /* the suite; or else moe */
+    bench_suite suite;
     aw_dtype dtype;
     bool dtype_given;
     format_list formats; /* never empty; one for gemm */
@@ -46,6 +61,7 @@ typedef struct bench_options {
     int64_t batch;
     unsigned layouts, classes; /* a bit for each product_layout and gemm_class; 0 if not given */
     bool no_vendor;
+    step_options step;
 } bench_options;
 
 /* False for wrong usage, which it has explained. */

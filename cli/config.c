@@ -205,8 +205,17 @@ bool read_block_config(const char *folder, int64_t layer, block_config *config) 
     return read_config(folder, layer, config, NULL);
 }
 
-bool read_model_shapes(const char *folder, block_config *config, dense_shape *dense) {
-    return read_config(folder, FIRST_MOE_LAYER, config, dense);
+bool read_model_shapes(const char *model, block_config *config, dense_shape *dense) {
+    if (is_folder(model)) {
+        return read_config(model, FIRST_MOE_LAYER, config, dense);
+    }
+    const preset *found = find_preset(model);
+    if (!found) {
+        return FAIL("%s is neither a folder nor one of %s", model, preset_names());
+    }
+    *config = (block_config){.layers = found->layers, .shape = found->shape};
+    *dense = found->dense;
+    return true;
 }
 
 bool check_layer_range(const char *model, int64_t layer, int64_t layers) {

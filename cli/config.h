@@ -19,8 +19,9 @@ typedef struct block_config {
 /* layer counts from 0, or is FIRST_MOE_LAYER. On failure prints why. */
 bool read_block_config(const char *folder, int64_t layer, block_config *config);
 
-/* The first MoE block, and the sizes of the dense layers. On failure prints why. */
-bool read_model_shapes(const char *folder, block_config *config, dense_shape *dense);
+/* The first MoE block, and the sizes of the dense layers, of a folder or a preset. On failure
+ * prints why. */
+bool read_model_shapes(const char *model, block_config *config, dense_shape *dense);
 
 /* Whether the model has that layer. If not, prints so. */
 bool check_layer_range(const char *model, int64_t layer, int64_t layers);

@@ -36,22 +36,33 @@ const char *preset_names(void) {
     return names;
 }
 
+void fuse_attention(int64_t hidden, const dense_shape *shape, bool linear, weight_size weights[2]) {
+    const int64_t keys =
+        linear ? shape->key_heads * shape->key_size : shape->kv_heads * shape->head_size;
+    const int64_t attended =
+        linear ? shape->value_heads * shape->value_size : shape->heads * shape->head_size;
+    const int64_t gates = shape->value_heads * shape->value_size > 0 ? attended : 0;
+    weights[0] = (weight_size){2 * keys + attended + gates, hidden, false};
+    weights[1] = (weight_size){hidden, attended, false};
+}
+
 int list_dense_weights(int64_t hidden, const dense_shape *shape,
                        weight_size weights[MODEL_MAX_WEIGHTS]) {
-    const int64_t keys = shape->key_heads * shape->key_size;
-    const int64_t values = shape->value_heads * shape->value_size;
-    const int64_t attended = shape->heads * shape->head_size;
-    const int64_t queries = values > 0 ? 2 * attended : attended;
+    weight_size full[2];
+    weight_size linear[2];
+    fuse_attention(hidden, shape, false, full);
+    fuse_attention(hidden, shape, true, linear);
     const int64_t kv = shape->kv_heads * shape->head_size;
+    const int64_t values = linear[1].k;
     const weight_size all[MODEL_MAX_WEIGHTS] = {
-        {queries + 2 * kv, hidden, false},
-        {queries, hidden, false},
+        full[0],
+        {full[0].n - 2 * kv, hidden, false},
         {kv, hidden, false},
-        {hidden, attended, false},
-        {2 * keys + 2 * values, hidden, false},
-        {2 * keys + values, hidden, false},
+        full[1],
+        linear[0],
+        {linear[0].n - values, hidden, false},
         {values, hidden, false},
-        {hidden, values, false},
+        linear[1],
         {shape->vocabulary, hidden, true},
     };
     int count = 0;

@@ -29,6 +29,9 @@ typedef struct weight_size {
     bool is_head;
 } weight_size;
 
+/* The projections into and out of linear or full attention, as servers fuse them. */
+void fuse_attention(int64_t hidden, const dense_shape *shape, bool linear, weight_size weights[2]);
+
 enum { MODEL_MAX_WEIGHTS = 9 };
 
 /* The projections as transformers holds them and as servers fuse them, and the output head. Sizes

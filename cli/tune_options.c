@@ -3,7 +3,6 @@
 #include "bench_routing.h"
 #include "block.h"
 #include "config.h"
-#include "files.h"
 #include "message.h"
 #include "options.h"
 
@@ -125,31 +124,16 @@ bool tune_parse_options(int argc, char **argv, tune_options *options) {
     return check_formats(options);
 }
 
-static bool read_model(tune_options *options, block_shape *block, dense_shape *dense) {
-    const char *model = options->model;
-    const preset *found = is_folder(model) ? NULL : find_preset(model);
-    if (found) {
-        *block = found->shape;
-        *dense = found->dense;
-        return true;
-    }
-    if (!is_folder(model)) {
-        return FAIL("%s is neither a folder nor one of %s", model, preset_names());
-    }
-    block_config config = {0};
-    const bool ok = read_model_shapes(model, &config, dense);
-    *block = config.shape;
-    options->format = options->format_given ? options->format : config.quantised.format;
-    return ok;
-}
-
 bool tune_add_model(tune_options *options) {
     enum { SAMPLED_TOKENS = 256 }; /* the output head sees one token of each sequence */
     block_shape *block = &options->blocks[options->block_count];
     dense_shape dense;
-    if (!read_model(options, block, &dense)) {
+    block_config config = {0};
+    if (!read_model_shapes(options->model, &config, &dense)) {
         return false;
     }
+    *block = config.shape;
+    options->format = options->format_given ? options->format : config.quantised.format;
     options->block_count++;
     weight_size weights[MODEL_MAX_WEIGHTS];
     const int count = list_dense_weights(block->hidden, &dense, weights);

@@ -54,6 +54,9 @@ typedef struct aw_recording aw_recording;
 bool aw_records_graphs(const aw_context *context);
 aw_status aw_record(aw_context *context, aw_stream stream, aw_work work, void *user,
                     aw_recording **recording);
+/* The same without a graph: each replay makes the calls, and its time includes their launches. */
+aw_status aw_record_calls(aw_context *context, aw_stream stream, aw_work work, void *user,
+                          aw_recording **recording);
 /* Runs the work once and waits for it. microseconds may be NULL. */
 aw_status aw_replay(aw_recording *recording, double *microseconds);
 void aw_recording_destroy(aw_recording *recording);

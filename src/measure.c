@@ -27,15 +27,15 @@ bool aw_records_graphs(const aw_context *context) {
     return on_gpu(context) && ((const aw_gpu *)context->device)->graphs;
 }
 
-static aw_status capture(aw_recording *recording) {
+static aw_status capture(aw_recording *recording, bool eager) {
     aw_context *context = recording->context;
     AW_RETURN_ON_DEVICE(context,
                         aw_graph_capture(context->device, recording->stream, recording->work,
-                                         recording->user, &recording->graph));
+                                         recording->user, eager, &recording->graph));
 }
 
-aw_status aw_record(aw_context *context, aw_stream stream, aw_work work, void *user,
-                    aw_recording **recording) {
+static aw_status record(aw_context *context, aw_stream stream, aw_work work, void *user, bool eager,
+                        aw_recording **recording) {
     *recording = NULL;
     if (on_gpu(context) && !stream) {
         return AW_FAIL(AW_INVALID_ARGUMENT, "stream is the default one, which cannot be recorded");
@@ -45,13 +45,23 @@ aw_status aw_record(aw_context *context, aw_stream stream, aw_work work, void *u
         return AW_FAIL(AW_OUT_OF_MEMORY, "no host memory for a recording");
     }
     *made = (aw_recording){.context = context, .stream = stream, .work = work, .user = user};
-    const aw_status status = on_gpu(context) ? capture(made) : AW_OK;
+    const aw_status status = on_gpu(context) ? capture(made, eager) : AW_OK;
     if (status != AW_OK) {
         aw_recording_destroy(made);
         return status;
     }
     *recording = made;
     return AW_OK;
+}
+
+aw_status aw_record(aw_context *context, aw_stream stream, aw_work work, void *user,
+                    aw_recording **recording) {
+    return record(context, stream, work, user, false, recording);
+}
+
+aw_status aw_record_calls(aw_context *context, aw_stream stream, aw_work work, void *user,
+                          aw_recording **recording) {
+    return record(context, stream, work, user, true, recording);
 }
 
 static aw_status replay_on_cpu(const aw_recording *recording, double *microseconds) {

@@ -59,12 +59,12 @@ static aw_status make_executable(const aw_driver *driver, aw_stream stream, aw_g
                            "upload a graph");
 }
 
-aw_status aw_graph_capture(aw_gpu *gpu, aw_stream stream, aw_work work, void *user,
+aw_status aw_graph_capture(aw_gpu *gpu, aw_stream stream, aw_work work, void *user, bool eager,
                            aw_graph *graph) {
     const aw_driver *driver = &gpu->driver;
     graph->work = work;
     graph->user = user;
-    if (gpu->graphs) {
+    if (gpu->graphs && !eager) {
         AW_TRY(make_executable(driver, stream, graph));
     }
     AW_TRY(aw_driver_check(driver, driver->create_event(&graph->start, AW_CU_EVENT_DEFAULT),

@@ -17,8 +17,8 @@ typedef struct aw_graph {
 /* Sets gpu->graphs, from the card, its driver and ANYWARP_GRAPHS. */
 aw_status aw_graphs_decide(aw_gpu *gpu);
 
-/* graph starts as zeros. Release it whatever the result. */
-aw_status aw_graph_capture(aw_gpu *gpu, aw_stream stream, aw_work work, void *user,
+/* graph starts as zeros. An eager one is never captured. Release it whatever the result. */
+aw_status aw_graph_capture(aw_gpu *gpu, aw_stream stream, aw_work work, void *user, bool eager,
                            aw_graph *graph);
 /* Waits for the work. microseconds may be NULL. */
 aw_status aw_graph_replay(aw_gpu *gpu, const aw_graph *graph, aw_stream stream,
