@@ -16,8 +16,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeSparseMoeBlock
 
 import anywarp
-from peers import DTYPES, TOLERANCES, whole_numbers
-from qwen import make_parser, prepare, whole_number
+from peers import DTYPES, TOLERANCES, whole_number, whole_numbers
+from qwen import make_parser, prepare
 from timing import Call, EagerCalls, median_times
 
 PATCHED = "patch"

@@ -15,8 +15,8 @@ import torch
 import transformers
 
 import anywarp
-from peers import DTYPES
-from qwen import make_parser, prepare, whole_number
+from peers import DTYPES, whole_number
+from qwen import make_parser, prepare
 
 # Each setting's experts_implementation, and its options for `patch`. On a GPU, `generate` swaps
 # transformers' default for batched_mm while it decodes.

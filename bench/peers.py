@@ -67,6 +67,13 @@ def whole_numbers(text: str) -> list[int]:
     return [int(word) for word in text.split(",")]
 
 
+def whole_number(text: str) -> int:
+    first, *rest = whole_numbers(text)
+    if rest:
+        raise argparse.ArgumentTypeError(f"'{text}' is more than one number")
+    return first
+
+
 def shapes_named(text: str) -> list[Shape]:
     if text == "all":
         return list(PRESETS.values())
@@ -175,16 +182,16 @@ def mean_speed_ups(rows: Sequence[Row]) -> dict[str, float]:
     return {name: statistics.geometric_mean(values) for name, values in groups.items()}
 
 
-def table_heading(peers: Sequence[str]) -> str:
+def peer_headings(peers: Sequence[str]) -> str:
     columns = "".join(f" {name + ' us':>12} {'speed-up':>8}" for name in peers)
-    return f"{'op':<8} {'shape':<18} {'tokens':>6} {OURS + ' us':>12}{columns}"
+    return f" {OURS + ' us':>12}{columns}"
 
 
-def table_line(row: Row) -> str:
-    ours = row.layers[OURS]
-    line = f"{row.op:<8} {row.shape!s:<18} {row.tokens:>6} {ours.us:>12.2f}"
+def peer_columns(entries: dict[str, Entry]) -> str:
+    ours = entries[OURS]
+    line = f" {ours.us:>12.2f}"
     notes = ""
-    for name, entry in row.layers.items():
+    for name, entry in entries.items():
         if name == OURS:
             continue
         line += f" {entry.us:>12.2f} {entry.us / ours.us:>8.2f}"
@@ -202,13 +209,14 @@ def report(layers: dict[str, Layer], device: torch.device, options: argparse.Nam
         print(f"{name}, PyTorch {torch.__version__}, {options.dtype}{routing}")
         left_out = options.suite == "experts" and "vllm" not in layers
         print("vLLM is left out: it needs a GPU and its package.\n" if left_out else "")
-        print(table_heading(list(layers)[1:]))
+        print(f"{'op':<8} {'shape':<18} {'tokens':>6}{peer_headings(list(layers)[1:])}")
     rows = []
     measure = measure_linear if options.suite == "linear" else measure_moe
     for row in measure(layers, device, options):
         rows.append(row)
         if not options.json:
-            print(table_line(row), flush=True)
+            problem = f"{row.op:<8} {row.shape!s:<18} {row.tokens:>6}"
+            print(problem + peer_columns(row.layers), flush=True)
     means = mean_speed_ups(rows)
     if options.json:
         document = {

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from peers import DTYPES, whole_numbers
+from peers import DTYPES, whole_number
 
 # transformers' defaults are the published model's sizes.
 TINY = {
@@ -21,13 +21,6 @@ TINY = {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
 }
-
-
-def whole_number(text: str) -> int:
-    first, *rest = whole_numbers(text)
-    if rest:
-        raise argparse.ArgumentTypeError(f"'{text}' is more than one number")
-    return first
 
 
 def make_parser(description: str) -> argparse.ArgumentParser:

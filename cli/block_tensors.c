@@ -83,11 +83,14 @@ static bool check_floats(const stored_tensor *tensor) {
     return check_type(tensor, stored_dtype(tensor) != AW_DTYPE_NONE, "BF16, F16 or F32");
 }
 
+static bool are_same_shape(const tensor_shape *one, const tensor_shape *other) {
+    return one->rank == other->rank && memcmp(one->size, other->size, sizeof one->size) == 0;
+}
+
 static bool check_shape(const stored_tensor *tensor, const tensor_shape *expected) {
     const char *path = tensor->file->path;
     const tensor_shape *shape = &tensor->shape;
-    if (shape->rank == expected->rank &&
-        memcmp(shape->size, expected->size, sizeof shape->size) == 0) {
+    if (are_same_shape(shape, expected)) {
         return true;
     }
     const bool transposed = shape->rank == 3 && expected->rank == 3 &&
@@ -185,6 +188,17 @@ static bool add_stacked_gate_up_scales(search *state, const stored_tensor *scale
     return check_shape(scales, &apart);
 }
 
+/* transformers drops the sizes of 1 when it saves experts one by one. */
+static tensor_shape squeezed(const tensor_shape *shape) {
+    tensor_shape rest = {0};
+    for (int i = 0; i < shape->rank; i++) {
+        if (shape->size[i] != 1) {
+            rest.size[rest.rank++] = shape->size[i];
+        }
+    }
+    return rest;
+}
+
 static bool add_scales(search *state, const stored_tensor *scales, tensor_shape weights,
                        block_slot slot) {
     const tensor_shape expected = blocks_of(weights);
@@ -198,7 +212,8 @@ static bool add_scales(search *state, const stored_tensor *scales, tensor_shape 
                             slot.count / 2};
     }
     add_piece(state, (block_piece){slot, .tensor = scales});
-    return check_shape(scales, &expected);
+    const tensor_shape shorter = squeezed(&expected);
+    return are_same_shape(&scales->shape, &shorter) || check_shape(scales, &expected);
 }
 
 /* ---- int4 ---- */

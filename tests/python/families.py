@@ -116,11 +116,13 @@ def make_tokens(block: Any, count: int) -> torch.Tensor:
 
 
 def run_block(
-    folder: Path, x: torch.Tensor, *options: object
+    folder: Path, x: torch.Tensor, *options: object, env: dict[str, str] | None = None
 ) -> tuple[torch.Tensor, dict[str, str]]:
     x_path, y_path = folder / "x.safetensors", folder / "y.safetensors"
     save_file({"hidden_states": x}, x_path)
-    result = anywarp("run", "--model", folder, "--input", x_path, "--output", y_path, *options)
+    result = anywarp(
+        "run", "--model", folder, "--input", x_path, "--output", y_path, *options, env=env
+    )
     report = report_of(result)
     return load_file(y_path)["hidden_states"].clone(), report
 

@@ -48,6 +48,44 @@ def test_a_call_counts_the_experts_that_it_uses(device: str, dtype: str, size: i
         assert row["ratio"] == pytest.approx(row["us"] / row["floor_us"], rel=1e-5)
 
 
+def stored_bytes(name: str, rows: int, columns: int) -> int:
+    """Of whole blocks and groups, with their scales."""
+    if name == "fp8":
+        return rows * columns + 4 * (rows // 128) * (columns // 128)
+    if name == "bf16":
+        return 2 * rows * columns
+    return rows * columns // 2 + 4 * rows * columns // int(name.removeprefix("int4-g"))
+
+
+def test_formats_count_their_own_bytes_and_take_turns(device: str) -> None:
+    options = ["--shape", "128,128,2,1,128", "--op", "block", "--tokens", 1, "--device", device]
+    rows = document_of(bench(*options, "--format", "16bit,fp8,int4-g32", "--json"))["results"]
+    assert [row["format"] for row in rows] == ["bf16", "fp8", "int4-g32"]
+    for row in rows:
+        assert row["correct"]
+        shared = "fp8" if row["format"] == "fp8" else "bf16"
+        experts = 3 * (stored_bytes(row["format"], 128, 128) + stored_bytes(shared, 128, 128))
+        assert row["bytes"] == experts + 2 * (2 + 1 + 2) * 128  # the router, the gate, x and y
+        assert row["flops"] == rows[0]["flops"]
+        assert row["speed"] == pytest.approx(rows[0]["us"] / row["us"], rel=1e-5)
+
+
+def test_the_table_names_the_formats() -> None:
+    result = bench("--shape", "8,8,2,1", "--tokens", 1, "--format", "all", "--device", "cpu")
+    heading, *rows = (line.split() for line in result.stdout.split("\n\n")[1].splitlines())
+    assert (heading[-2:], rows[0][-1]) == (["format", "speed"], "1.000")
+    assert [row[-2] for row in rows] == ["bf16", "fp8", "int4-g128", "int4-g64", "int4-g32"]
+
+
+@pytest.mark.parametrize("name", ["fp8", "int4-g64"])
+def test_a_product_takes_a_format(device: str, name: str) -> None:
+    options = ["--shape", "3,128,256", "--shape", "5,136,72", "--batch", 2, "--device", device]
+    whole, ragged = document_of(bench("gemm", *options, "--format", name, "--json"))["results"]
+    assert (whole["format"], whole["correct"], ragged["correct"]) == (name, True, True)
+    assert whole["bytes"] == 2 * (stored_bytes(name, 128, 256) + 2 * 3 * (128 + 256))
+    assert whole["cublas_format"] == (whole["cublas_us"] and "bf16")
+
+
 def test_routings_use_as_many_experts_as_their_laws_say() -> None:
     experts, tokens, expert_bytes = 64, 32, 3 * 8 * 8 * 2
     harmonic = sum(1 / rank for rank in range(1, experts + 1))
@@ -107,6 +145,12 @@ def test_a_skipped_check_does_not_count_as_passed() -> None:
         (["--shape", "llama"], "qwen3.6-35b-a3b"),
         (["--op", "route"], "experts or block"),
         (["--dtype", "int8"], "int8"),
+        (["--format", "fp8,int8"], "not 'int8'"),
+        (["--format", "fp8", "--dtype", "fp32"], "bf16 or fp16"),
+        (["--format", "int4", "--shape", "64,12,4,2"], "multiple of 8 rows, not 12"),
+        (["gemm", "--format", "fp8,int4"], "one --format"),
+        (["gemm", "--format", "fp8", "--transpose", "nn"], "stored by rows"),
+        (["--breakdown"], "belongs to the step suite"),
         (["--kernel", "auto,nonesuch"], "'nonesuch'"),
         (["--replays", "0"], "--replays"),
         (["--op", "block", "--routing", "zipf"], "router"),

@@ -100,6 +100,13 @@ def test_wrong_usage(words: str, cause: str) -> None:
 # ---- The report ----
 
 
+def test_a_preset_takes_a_format(device: str) -> None:
+    options = ["--model", "olmoe-1b-7b", "--tokens", 1, "--format", "int4", "--device", device]
+    report = report_of(anywarp("run", *options))
+    assert report["weights"] == "204 MiB of int4-g128 experts, the rest bf16"
+    assert report["check"].startswith("passed")
+
+
 def test_default_run(device: str) -> None:
     if has_sanitizer():
         pytest.skip("too slow under a sanitizer, which cannot start under a memory limit either")

@@ -79,6 +79,18 @@ def test_linear_attention_has_layers_of_its_own(model: SmallModel, path: Path) -
     assert layers == {f"{LAYER}/N{n}/K{k}" for n, k in weights}
 
 
+def test_a_quantised_model_is_tuned_in_its_format(model: SmallModel, path: Path) -> None:
+    model.config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    model.config["vocab_size"] = 8
+    model.save()
+    assert tune("--model", model.folder, "--tokens", 1, "--tuning", path).returncode == 0
+    problems = [entry[2] for entry in entries_in(path)]
+    layers = [problem for problem in problems if problem.startswith("dense")]
+    assert ["fp8" in problem for problem in problems if problem not in layers] == [True, True]
+    # Each layer both ways, and the head in 16 bits alone.
+    assert 2 * sum("fp8" in layer for layer in layers) + 1 == len(layers)
+
+
 def test_the_default_file_is_in_the_cache_folder(tmp_path: Path) -> None:
     env = {"ANYWARP_TUNING": "", "XDG_CACHE_HOME": str(tmp_path / "new/cache")}
     assert tune("--dense", "8,8", env=env).returncode == 0

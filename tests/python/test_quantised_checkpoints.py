@@ -1,0 +1,386 @@
+"""`anywarp run` on FP8 that transformers quantised, and on int4 that other projects packed."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+from families import (
+    Shape,
+    assert_rows_close,
+    block_of,
+    make_model,
+    make_tokens,
+    run_block,
+    unit_roundoff,
+)
+from program import anywarp, assert_one_line
+from small_model import BLOCK
+
+PACKED = Path(__file__).parents[1] / "data/int4"
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+EXPERTS = ("experts.0", "experts.1", "experts.2")
+UP = "experts.1.up_proj"
+
+
+class Checkpoint:
+    """One Qwen2-MoE block whose tokens take two of three experts, and the weights that it means."""
+
+    def __init__(self, folder: Path, hidden: int, width: int, method: dict[str, Any]) -> None:
+        torch.manual_seed(hidden + width)
+        self.folder, self.hidden, self.width, self.method = folder, hidden, width, dict(method)
+        self.config: dict[str, Any] = {
+            "model_type": "qwen2_moe",
+            "hidden_size": hidden,
+            "moe_intermediate_size": width,
+            "shared_expert_intermediate_size": width,
+            "num_experts": len(EXPERTS),
+            "num_experts_per_tok": 2,
+            "num_hidden_layers": 1,
+            "quantization_config": self.method,
+        }
+        self.tensors: dict[str, Tensor] = {}
+        self.meant: dict[str, Tensor] = {}
+        self.put_plain("gate", len(EXPERTS), hidden)
+        self.put_plain("shared_expert_gate", 1, hidden)
+
+    def put(self, stem: str, meant: Tensor, **stored: Tensor) -> None:
+        self.tensors = {n: t for n, t in self.tensors.items() if not n.startswith(f"{stem}.")}
+        self.tensors |= {f"{stem}.{name}": tensor for name, tensor in stored.items()}
+        self.meant[stem] = meant.double()
+
+    def shape_of(self, stem: str) -> tuple[int, int]:
+        return (self.hidden, self.width) if "down" in stem else (self.width, self.hidden)
+
+    def put_plain(self, stem: str, *shape: int) -> None:
+        rows, columns = shape or self.shape_of(stem)
+        weight = (torch.randn(rows, columns) / columns**0.5).half()
+        self.put(stem, weight, weight=weight)
+
+    def save(self) -> Path:
+        (self.folder / "config.json").write_text(json.dumps(self.config))
+        tensors = {BLOCK + name: t.clone().contiguous() for name, t in self.tensors.items()}
+        save_file(tensors, self.folder / "model.safetensors")
+        return self.folder
+
+    def expected(self, x: Tensor) -> Tensor:
+        def expert(name: str) -> Tensor:
+            gate, up, down = (self.meant[f"{name}.{p}"].T for p in PROJECTIONS)
+            return (torch.nn.functional.silu(x @ gate) * (x @ up)) @ down
+
+        odds = (x @ self.meant["gate"].T).softmax(dim=1)
+        odds[odds == odds.amin(dim=1, keepdim=True)] = 0
+        y = (x @ self.meant["shared_expert_gate"].T).sigmoid() * expert("shared_expert")
+        return y + sum(odds[:, [i]] * expert(name) for i, name in enumerate(EXPERTS))
+
+    def assert_runs(self, *options: object, env: dict[str, str] | None = None) -> str:
+        """Returns the report's line on the weights."""
+        x = torch.randn(9, self.hidden).half()
+        y, report = run_block(self.save(), x, *options, env=env)
+        # Twice the usual tolerance, since the int4 files hold dequantised weights in fp16.
+        assert_rows_close(y, self.expected(x.double()), 8 * unit_roundoff(torch.half))
+        return report["weights"]
+
+    def assert_refused(self, *parts: str) -> None:
+        assert_one_line(anywarp("run", "--device=cpu", "--model", self.save()), *parts)
+
+
+def fp8_blocks(rows: int, columns: int, scale_type: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The meant weights, the numbers and their scales. transformers makes no partial blocks."""
+    numbers = (64 * torch.randn(rows, columns)).to(torch.float8_e4m3fn)
+    blocks = torch.rand(-(-rows // 128), -(-columns // 128))
+    scales = ((0.3 + blocks) / 64 / columns**0.5).to(scale_type)
+    spread = scales.double().repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return numbers.double() * spread[:rows, :columns], numbers, scales
+
+
+def fp8(folder: Path, width: int = 136, scale_type: torch.dtype = torch.float32) -> Checkpoint:
+    model = Checkpoint(folder, 200, width, FP8)
+    for stem in (f"{e}.{p}" for e in (*EXPERTS, "shared_expert") for p in PROJECTIONS):
+        meant, numbers, scales = fp8_blocks(*model.shape_of(stem), scale_type)
+        model.put(stem, meant, weight=numbers, weight_scale_inv=scales)
+    return model
+
+
+def stack(model: Checkpoint) -> Checkpoint:
+    for ending, stacked in [("weight", ""), ("weight_scale_inv", "_scale_inv")]:
+        gate, up, down = (
+            torch.stack([model.tensors.pop(f"{e}.{p}.{ending}") for e in EXPERTS])
+            for p in PROJECTIONS
+        )
+        model.tensors[f"experts.gate_up_proj{stacked}"] = torch.cat([gate, up], dim=1)
+        model.tensors[f"experts.down_proj{stacked}"] = down
+    return model
+
+
+def int4(folder: Path, name: str = "gptqmodel_asym_g32") -> Checkpoint:
+    """Each expert takes the file's square matrices in another order."""
+    with safe_open(PACKED / f"{name}.safetensors", "pt") as file:
+        method = json.loads(file.metadata()["quantization_config"])
+    packed = load_file(PACKED / f"{name}.safetensors")
+    count = len({key.split(".")[0] for key in packed})
+    model = Checkpoint(folder, *packed["0.dequantized"].shape, method)
+    for e, expert in enumerate((*EXPERTS, "shared_expert")):
+        for p, projection in enumerate(PROJECTIONS):
+            start = f"{(e + p) % count}."
+            own = {k.removeprefix(start): t for k, t in packed.items() if k.startswith(start)}
+            model.put(f"{expert}.{projection}", own.pop("dequantized"), **own)
+    return model
+
+
+def awq(folder: Path) -> Checkpoint:
+    return int4(folder, "autoawq_g128")
+
+
+def symmetric(folder: Path) -> Checkpoint:
+    return int4(folder, "gptqmodel_sym_g128")
+
+
+# ---- What runs ----
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "mixtral"])
+@pytest.mark.parametrize("stacked", [False, True], ids=["one-by-one", "stacked"])
+def test_fp8_that_transformers_quantised_and_saved(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, device: str, family: str, stacked: bool
+) -> None:
+    plain, saved = tmp_path / "plain", tmp_path / "fp8"
+    changes = {"num_hidden_layers": 1}
+    make_model(family, Shape(256, 128, 256, 4, 2), torch.bfloat16, **changes).save_pretrained(plain)
+    load: Any = transformers.AutoModelForCausalLM.from_pretrained
+    method: Any = transformers.FineGrainedFP8Config
+    # It asks for a GPU, which only running the model needs.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    skipped = ["lm_head", r".*attn.*", r".*shared_expert_gate"]
+    model = load(plain, quantization_config=method(modules_to_not_convert=skipped))
+    model.save_pretrained(saved, save_original_format=not stacked)
+    names = load_file(saved / "model.safetensors")
+    assert any(name.endswith("gate_up_proj_scale_inv") for name in names) == stacked
+
+    block, quantised = block_of(load(plain, dtype=torch.float32), 0), model.model.layers[0].mlp
+    stored = dict(quantised.named_parameters())
+    reader: Any = Fp8Dequantize
+    for name, weight in block.named_parameters():
+        if (scales := stored.get(f"{name}_scale_inv")) is not None:
+            weight.data = reader(None)._dequantize_one(stored[name], scales)
+    x = make_tokens(block, 9).bfloat16()
+    y, report = run_block(saved, x, "--device", device)
+    assert "fp8 experts" in report["weights"]
+    with torch.no_grad():
+        assert_rows_close(y, block(x.float()[None])[0], 4 * unit_roundoff(torch.bfloat16))
+
+
+@pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_fp8_with_partial_blocks(tmp_path: Path, device: str, scale_type: torch.dtype) -> None:
+    line = fp8(tmp_path, scale_type=scale_type).assert_runs("--device", device)
+    assert line.endswith("of fp8 experts, fp8 shared expert, the rest fp16")
+
+
+@pytest.mark.parametrize("width", [40, 136])
+def test_fp8_gate_and_up_quantised_apart_and_then_stacked(tmp_path: Path, width: int) -> None:
+    stack(fp8(tmp_path, width)).assert_runs()
+
+
+@pytest.mark.parametrize("width", [40, 136])
+def test_fp8_gate_and_up_quantised_together(tmp_path: Path, width: int) -> None:
+    model = stack(fp8(tmp_path, width))
+    meant, numbers, scales = zip(*(fp8_blocks(2 * width, 200, torch.float32) for _ in EXPERTS))
+    model.tensors["experts.gate_up_proj"] = torch.stack(numbers)
+    model.tensors["experts.gate_up_proj_scale_inv"] = torch.stack(scales)
+    for expert, both in zip(EXPERTS, meant):
+        model.meant[f"{expert}.gate_proj"], model.meant[f"{expert}.up_proj"] = both.chunk(2)
+    model.assert_runs()
+
+
+@pytest.mark.parametrize(
+    "name", ["gptqmodel_sym_g128", "gptqmodel_asym_g32", "gptqmodel_v2_asym_g64", "autoawq_g128"]
+)
+def test_int4_that_others_packed(tmp_path: Path, device: str, name: str) -> None:
+    line = int4(tmp_path, name).assert_runs("--device", device)
+    assert f"int4-{name.rpartition('_')[2]} experts" in line
+
+
+@pytest.mark.parametrize("make", [int4, awq])
+def test_int4_that_is_not_square(tmp_path: Path, make: Callable[[Path], Checkpoint]) -> None:
+    """Matrices side by side along N are one matrix. The wide hidden size is then down's alone."""
+    model = make(tmp_path)
+    model.hidden = model.config["hidden_size"] = 2 * model.width
+    for expert, other in zip(EXPERTS, (*EXPERTS[1:], "shared_expert")):
+        own, next_one = f"{expert}.down_proj", f"{other}.down_proj"
+        model.meant[own] = torch.cat([model.meant[own], model.meant[next_one]])
+        for name in (".qweight", ".qzeros", ".scales"):
+            pair = [model.tensors[own + name], model.tensors[next_one + name]]
+            model.tensors[own + name] = torch.cat(pair, dim=1)
+    model.put_plain("gate", len(EXPERTS), model.hidden)
+    model.put_plain("shared_expert_gate", 1, model.hidden)
+    for stem in list(model.meant):
+        if stem.endswith(("gate_proj", "up_proj", "shared_expert.down_proj")):
+            model.put_plain(stem)
+    assert "fp16 and int4" in model.assert_runs()
+
+
+@pytest.mark.parametrize("make", [fp8, awq])
+def test_weights_are_staged_for_a_gpu(
+    tmp_path: Path, simulated: dict[str, str], make: Callable[[Path], Checkpoint]
+) -> None:
+    make(tmp_path).assert_runs("--device", "gpu", env=simulated)
+
+
+@pytest.mark.parametrize("word", [0x88888888 - 2**32, None], ids=["eights", "absent"])
+def test_symmetric_zero_points_of_other_writers(tmp_path: Path, word: int | None) -> None:
+    model = symmetric(tmp_path)
+    for name in [name for name in model.tensors if name.endswith("qzeros")]:
+        qzeros = model.tensors.pop(name)
+        if word:
+            model.tensors[name] = torch.full_like(qzeros, word)
+    model.assert_runs()
+
+
+def test_only_the_routed_experts_quantised_and_biases_of_zero(tmp_path: Path) -> None:
+    model = int4(tmp_path)
+    for projection in PROJECTIONS:
+        model.put_plain(f"shared_expert.{projection}")
+    model.tensors[f"{UP}.bias"] = torch.zeros(model.width).half()
+    assert model.assert_runs().endswith("of int4-g32 experts, the rest fp16")
+
+
+def test_the_other_places_of_the_config(tmp_path: Path) -> None:
+    model = int4(tmp_path, "gptqmodel_v2_asym_g64")
+    plain = {key: value for key, value in model.config.items() if key != "quantization_config"}
+    model.config = {"model_type": "qwen2_moe", "text_config": model.config}
+    model.assert_runs()
+    model.config = {"model_type": "qwen2_moe", "text_config": plain}
+    model.assert_refused("experts.0.down_proj.g_idx is not supported")
+    own_file = tmp_path / "quantize_config.json"
+    own_file.write_text(json.dumps({k: v for k, v in model.method.items() if k != "quant_method"}))
+    model.assert_runs()
+    model.config["quantization_config"] = model.method | {"checkpoint_format": "gptq"}
+    model.assert_refused("quantize_config.json disagrees")
+
+    own_file.unlink()
+    model = awq(tmp_path)
+    del model.config["quantization_config"]
+    own = {"zero_point": True, "q_group_size": 128, "w_bit": 4, "version": "GEMM"}
+    (tmp_path / "quant_config.json").write_text(json.dumps(own))
+    model.assert_runs()
+
+
+# ---- What is refused ----
+
+
+@pytest.mark.parametrize(
+    ("make", "changes", "words"),
+    [
+        (fp8, {"quant_method": "compressed-tensors"}, "'compressed-tensors' is not supported"),
+        (fp8, {"quant_method": "mxfp4"}, "'mxfp4' is not supported"),
+        (fp8, {"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported"),
+        (fp8, {"quant_method": None}, "quant_method is null"),
+        (fp8, {"weight_block_size": None}, "per-tensor fp8"),
+        (fp8, {"weight_block_size": [1, 128]}, "must be [128, 128]"),
+        (fp8, {"fmt": "e5m2"}, 'fmt is "e5m2"'),
+        (fp8, {"activation_scheme": "static"}, 'activation_scheme is "static"'),
+        (fp8, {"weight_scale_semantics": "inverse"}, "GPTQModel's fp8"),
+        (fp8, {"quant_method": "gptq", "bits": 4, "group_size": 32}, "has type F8_E4M3"),
+        (int4, FP8, "is not supported"),
+        (int4, {"bits": 8}, "bits is 8"),
+        (int4, {"group_size": -1}, "group_size is -1"),
+        (int4, {"group_size": 16}, "group_size is 16"),
+        (int4, {"group_size": 64}, "scales has shape [2, 64], but config.json calls for [1, 64]"),
+        (int4, {"checkpoint_format": "marlin"}, 'checkpoint_format is "marlin"'),
+        (int4, {"format": "gptq_v2"}, 'format is "gptq_v2"'),
+        (int4, {"is_marlin_format": True}, "is_marlin_format is true"),
+        (int4, {"sym": True}, "zero points other than 8"),
+        (int4, {"quant_method": "awq", "checkpoint_format": None}, "qweight has shape [8, 64]"),
+        (awq, {"version": "gemv"}, 'version is "gemv"'),
+        (awq, {"backend": "llm-awq"}, "llm-awq is not supported"),
+        (awq, {"zero_point": False}, "zero_point is false"),
+    ],
+)
+def test_refused_config(
+    tmp_path: Path, make: Callable[[Path], Checkpoint], changes: dict[str, Any], words: str
+) -> None:
+    model = make(tmp_path)
+    model.method |= changes
+    model.assert_refused(words)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "change", "words"),
+    [
+        (fp8, "weight_scale_inv", None, "is missing"),
+        (fp8, "weight", None, "is missing"),
+        (fp8, "weight_scale_inv", lambda t: t[:1], "has shape [1, 2]"),
+        (fp8, "weight_scale_inv", lambda t: t[0, 0], "has shape []"),
+        (fp8, "weight_scale_inv", lambda t: t.to(torch.uint8), "has type U8"),
+        (fp8, "weight", lambda t: t.float().to(torch.float8_e5m2), "has type F8_E5M2"),
+        (int4, "scales", None, "is missing"),
+        (int4, "qzeros", None, "is missing"),
+        (awq, "qzeros", None, "is missing"),
+        (int4, "scales", lambda t: t.T, "has shape [64, 2]"),
+        (int4, "scales", lambda t: t.float(), "has type F32"),
+        (int4, "qweight", lambda t: t.repeat(2, 1), "has shape [16, 64]"),
+        (int4, "qweight", lambda t: t.short(), "has type I16"),
+        (int4, "g_idx", lambda t: t[1:], "has shape [63]"),
+    ],
+)
+def test_refused_tensor(
+    tmp_path: Path, make: Callable[[Path], Checkpoint], name: str, change: Any, words: str
+) -> None:
+    model = make(tmp_path)
+    tensor = model.tensors.pop(f"{UP}.{name}")
+    if change:
+        model.tensors[f"{UP}.{name}"] = change(tensor)
+    model.assert_refused(f"{UP}.{name} {words}")
+
+
+def test_activation_order_is_refused(tmp_path: Path) -> None:
+    model = int4(tmp_path, "gptqmodel_desc_act_g32")
+    model.assert_refused(".qweight", "desc_act")
+    model.tensors = {name: t for name, t in model.tensors.items() if "g_idx" not in name}
+    model.assert_refused("g_idx is missing")
+
+
+def test_a_bias_is_refused(tmp_path: Path) -> None:
+    model = int4(tmp_path)
+    model.tensors[f"{UP}.bias"] = torch.eye(model.width)[-1].half()
+    model.assert_refused(f"{UP}.bias is not supported")
+
+
+def test_stacked_scales_that_have_two_readings_are_refused(tmp_path: Path) -> None:
+    stack(fp8(tmp_path, width=96)).assert_refused("gate_up_proj_scale_inv is ambiguous")
+
+
+@pytest.mark.parametrize("make", [fp8, int4])
+@pytest.mark.parametrize("stem", [UP, "experts.2.down_proj", "shared_expert.up_proj"])
+def test_mixed_formats_are_refused(
+    tmp_path: Path, make: Callable[[Path], Checkpoint], stem: str
+) -> None:
+    model = make(tmp_path)
+    model.put_plain(stem)
+    model.assert_refused(f"{stem}.weight is not quantised", "mixed formats")
+
+
+def test_a_quantised_router_is_refused(tmp_path: Path) -> None:
+    model = fp8(tmp_path)
+    meant, numbers, scales = fp8_blocks(len(EXPERTS), model.hidden, torch.float32)
+    model.put("gate", meant, weight=numbers, weight_scale_inv=scales)
+    model.assert_refused("gate.weight is fp8", "quantised router")
+    model = int4(tmp_path)
+    model.put("gate", meant, qweight=model.tensors[f"{UP}.qweight"])
+    model.assert_refused("gate.qweight is int4-g32", "quantised router")
+
+
+def test_options_that_do_not_suit_a_checkpoint(tmp_path: Path) -> None:
+    folder = fp8(tmp_path).save()
+    assert_one_line(anywarp("run", "--model", folder, "--dtype", "fp32"), "bf16 or fp16")
+    assert_one_line(anywarp("run", "--model", folder, "--format", "int4"), "is for presets")
