@@ -2,7 +2,7 @@
 #ifndef AW_PORTABLE_ARGS_H
 #define AW_PORTABLE_ARGS_H
 
-#include "../../include/anywarp.h"
+#include "../../src/base/formats.h"
 
 enum {
     AW_BLOCK_THREADS = 256, /* of every portable kernel but the sort and tiled.cu */
@@ -11,15 +11,21 @@ enum {
     AW_SORT_MAX_BLOCKS = 32,    /* each reads every histogram */
     AW_SORT_MAX_EXPERTS = 5120, /* two counters each must fit 48 KiB of shared memory */
     AW_RUN_TILES = 8,           /* see aw_run */
-    AW_DIRECT_ROWS = 4,   /* that share one pass over the weights, in direct.cu and columns.cu */
-    AW_DOWN_FEATURES = 4, /* that share one pass over the activations, in decode.cu */
-    AW_END_COLUMNS = 4,   /* that a thread takes in end_sums.cu */
+    AW_DIRECT_ROWS = 4,    /* that share one pass over the weights, in direct.cu and columns.cu */
+    AW_DOWN_FEATURES = 4,  /* that share one pass over the activations, in decode.cu */
+    AW_PIECE_FEATURES = 4, /* that share one pass over the inputs, if they are quantised */
+    AW_END_COLUMNS = 4,    /* that a thread takes in end_sums.cu */
     /* tiled.cu has two tiles, each with twice as many weight rows as tokens. */
     AW_SMALL_TOKENS = 64,
     AW_LARGE_TOKENS = 128,
     AW_TILED_WARPS = 8,
     AW_TILED_DEPTH_BYTES = 128,
     AW_TILED_MAX_STAGES = 3,
+    /* Quantised weights have a ring of their own: tile_loaders.cuh. */
+    AW_FP8_STAGES = 4,
+    AW_FP8_STAGE_BYTES = 8320,
+    AW_INT4_STAGES = 5,
+    AW_INT4_STAGE_BYTES = 5248,
     AW_SIMT_SIDE = 128,
     AW_SIMT_DEPTH = 16,
     AW_ROW_ALIGNMENT = 8 /* elements; rows in a workspace are padded to this */
@@ -112,8 +118,9 @@ typedef struct aw_product_args {
     int64_t depth;
     int32_t rows, features;
     int32_t token_routes; /* top_k, if the plan's routes gather a row for each token; or 0 */
-    int32_t stages;       /* tiled.cu: 2 or 3 */
+    int32_t stages;       /* tiled.cu: 2, or the most for the format */
     int32_t row_lanes;    /* columns.cu: threads side by side along the features; a power of two */
+    aw_scales weight_scales, up_scales;
 } aw_product_args;
 
 /* output = x weight^T; or with `up`, silu(that) * (x up^T). It has no features where absent. */
@@ -126,6 +133,7 @@ typedef struct aw_unrouted_args {
     aw_view x;
     aw_decode_product router, shared_gate, shared;
     int32_t tokens, hidden;
+    aw_scales gate_scales, up_scales; /* of the shared expert */
 } aw_unrouted_args;
 
 typedef struct aw_gate_up_args {
@@ -138,6 +146,7 @@ typedef struct aw_gate_up_args {
     int32_t hidden;
     int32_t renormalize;
     int32_t block_features;
+    aw_scales gate_scales, up_scales;
 } aw_gate_up_args;
 
 /* y[t] = the weighted sum of token t's down products, the shared expert's included. */
@@ -151,6 +160,7 @@ typedef struct aw_down_args {
     int32_t row_warps;  /* a power of two */
     int32_t vectors;    /* nonzero if every row is made of whole, aligned chunks */
     int32_t own_routes; /* nonzero if the previous kernel writes the routes */
+    aw_scales scales, shared_scales;
 } aw_down_args;
 
 /* Copies matrices into contiguous rows that are padded to 16 bytes. */

@@ -12,9 +12,11 @@
         aw_##name##_##T(const Args args) {                                                         \
         aw::name<aw::T>(args);                                                                     \
     }
-#define AW_ENTRY_PER_TYPE(name, Args, blocks)                                                      \
+#define AW_ENTRY_PER_HALF_TYPE(name, Args, blocks)                                                 \
     AW_ENTRY(name, bf16, Args, AW_BLOCK_THREADS, blocks)                                           \
-    AW_ENTRY(name, f16, Args, AW_BLOCK_THREADS, blocks)                                            \
+    AW_ENTRY(name, f16, Args, AW_BLOCK_THREADS, blocks)
+#define AW_ENTRY_PER_TYPE(name, Args, blocks)                                                      \
+    AW_ENTRY_PER_HALF_TYPE(name, Args, blocks)                                                     \
     AW_ENTRY(name, f32, Args, AW_BLOCK_THREADS, blocks)
 
 namespace aw {

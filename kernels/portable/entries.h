@@ -9,14 +9,21 @@
     AW_PER_TYPE(X, route, route)                                                                   \
     AW_PER_TYPE(X, direct, direct)                                                                 \
     AW_PER_TYPE(X, direct, direct_several)                                                         \
+    AW_PER_HALF_TYPE(X, direct, direct_quantised)                                                  \
+    AW_PER_HALF_TYPE(X, direct, direct_several_quantised)                                          \
     AW_PER_TYPE(X, decode, decode_dense)                                                           \
     AW_PER_TYPE(X, decode, decode_gate_up)                                                         \
     AW_PER_TYPE(X, decode, decode_down)                                                            \
+    AW_PER_HALF_TYPE(X, decode, decode_dense_quantised)                                            \
+    AW_PER_HALF_TYPE(X, decode, decode_gate_up_quantised)                                          \
+    AW_PER_HALF_TYPE(X, decode, decode_down_quantised)                                             \
     AW_PER_TYPE(X, columns, columns)                                                               \
     AW_PER_TYPE(X, columns, columns_several)                                                       \
     AW_PER_TYPE(X, tiled, tiled_fma)                                                               \
     AW_PER_HALF_TYPE(X, tiled, tiled)                                                              \
     AW_PER_HALF_TYPE(X, tiled, tiled_large)                                                        \
+    AW_PER_HALF_TYPE(X, tiled, tiled_fma_quantised)                                                \
+    AW_PER_HALF_TYPE(X, tiled, tiled_quantised)                                                    \
     AW_PER_TYPE(X, simt, simt)                                                                     \
     AW_PER_TYPE(X, pack, pack)                                                                     \
     AW_PER_TYPE(X, combine, combine)                                                               \

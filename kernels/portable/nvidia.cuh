@@ -29,6 +29,13 @@ template <> __device__ inline bf16 from_float<bf16>(float value) {
 __device__ inline float quick_exp(float value) { return __expf(value); }
 __device__ inline float quick_reciprocal(float value) { return __fdividef(1.0F, value); }
 
+// (value & mask) | bits. Given two constants, the compiler would spend two instructions.
+__device__ inline unsigned and_or(unsigned value, unsigned mask, unsigned bits) {
+    unsigned result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+    return result;
+}
+
 // Values have 32 or 64 bits, and the whole warp takes part. No shuffle orders memory.
 template <typename T> __device__ inline T shuffle_xor(T value, int mask) {
     return __shfl_xor_sync(~0U, value, mask);
@@ -135,6 +142,21 @@ template <typename T> __device__ inline void mma_m16n8k16(float *d, uint4 a, uin
 AW_DEFINE_MMA(bf16, "bf16")
 AW_DEFINE_MMA(f16, "f16")
 #undef AW_DEFINE_MMA
+
+// a - b, with two values of T in each.
+template <typename T> __device__ inline unsigned subtract_pairs(unsigned a, unsigned b);
+
+template <> __device__ inline unsigned subtract_pairs<f16>(unsigned a, unsigned b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+// bf16 has no subtraction before Hopper.
+template <> __device__ inline unsigned subtract_pairs<bf16>(unsigned a, unsigned b) {
+    constexpr unsigned kMinusOnes = 0xBF80BF80U;
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(kMinusOnes));
+    return a;
+}
 #endif
 
 } // namespace aw

@@ -1,6 +1,6 @@
 // The 16 x 16 x 16 tile primitive: a warp adds A B^T to a tile of fp32 sums, where A and B are 16
 // rows each of a stage in shared memory. Which lane holds which sum depends on the body, so users
-// ask row(i) and column(i).
+// ask row(i) and column(i). unpack_b takes B from quantised weights instead: see tile_loaders.cuh.
 #pragma once
 
 #include "portable/common.cuh"
@@ -32,10 +32,28 @@ template <typename T> struct FmaTile {
     __device__ static Operand load_a(const StagedRow *rows, int chunk) { return {rows, chunk}; }
     __device__ static Operand load_b(const StagedRow *rows, int chunk) { return {rows, chunk}; }
 
-    __device__ void add_product(Operand a, Operand b) {
+    struct Terms {
+        float values[8];
+    };
+    struct Numbers {
+        Terms chunks[2];
+    };
+
+    template <typename Stage>
+    __device__ static Numbers unpack_b(const Stage &stage, int first_row, int k) {
+        Numbers numbers;
+#pragma unroll
+        for (int j = 0; j < 16; ++j) {
+            numbers.chunks[j / 8].values[j % 8] =
+                stage.number(first_row + column(0), k + j / 8 * 8, j % 8);
+        }
+        return numbers;
+    }
+
+    template <typename Right> __device__ void add_product(Operand a, const Right &b) {
 #pragma unroll
         for (int c = 0; c < 16 / Chunk<T>::kSize; ++c) {
-            const Chunk<T> right = chunk_of<T>(*staged_chunk(b.rows, column(0), b.first_chunk + c));
+            const auto right = terms_of(b, c);
 #pragma unroll
             for (int i = 0; i < kTileSums; ++i) {
                 const Chunk<T> left = chunk_of<T>(*staged_chunk(a.rows, row(i), a.first_chunk + c));
@@ -46,6 +64,12 @@ template <typename T> struct FmaTile {
             }
         }
     }
+
+    __device__ static Chunk<T> terms_of(Operand b, int chunk) {
+        return chunk_of<T>(*staged_chunk(b.rows, column(0), b.first_chunk + chunk));
+    }
+
+    __device__ static Terms terms_of(const Numbers &b, int chunk) { return b.chunks[chunk]; }
 
     static constexpr bool kUnit = false;
 };
@@ -68,6 +92,15 @@ template <typename T> struct MmaTile {
     __device__ static Operand load_b(const StagedRow *rows, int chunk) {
         return ldmatrix_x4(staged_chunk(rows, lane_index() / 16 * 8 + lane_index() % 8,
                                         chunk + lane_index() / 8 % 2));
+    }
+
+    template <typename Stage>
+    __device__ static Operand unpack_b(const Stage &stage, int first_row, int k) {
+        const auto pair = [&](int row, int term) {
+            return stage.template pair<T>(first_row + row + lane_index() / 4, k + term,
+                                          lane_index() % 4 * 2);
+        };
+        return make_uint4(pair(0, 0), pair(0, 8), pair(8, 0), pair(8, 8));
     }
 
     __device__ void add_product(Operand a, Operand b) {
@@ -102,15 +135,17 @@ template <typename T> struct MadTile {
         return part_of<Operand>(staged_chunk(rows, lane_index() % 16, chunk + g / 2), g % 2);
     }
 
-    // The term that load_a has put in row c.
     __device__ static Operand load_b(const StagedRow *rows, int chunk) {
-        const int g = lane_index() / 16;
-        const int c = lane_index() % 16;
-        const int term = c % 8 / 2 * 4 + c / 8 * 2 + c % 2;
-        const auto of_row = [&](int row) {
-            return part_of<uint16_t>(staged_chunk(rows, 2 * g + row, chunk + term / 8), term % 8);
-        };
-        return Operand{of_row(0), of_row(1), of_row(8), of_row(9)};
+        return gather_b([&](int row, int term) {
+            return part_of<uint16_t>(staged_chunk(rows, row, chunk + term / 8), term % 8);
+        });
+    }
+
+    template <typename Stage>
+    __device__ static Operand unpack_b(const Stage &stage, int first_row, int k) {
+        return gather_b([&](int row, int term) {
+            return exact_bits(T{}, stage.number(first_row + row, k + term / 8 * 8, term % 8));
+        });
     }
 
     __device__ void add_product(Operand a, Operand b) { matrix_mad(T{}, b, a, sums); }
@@ -118,6 +153,23 @@ template <typename T> struct MadTile {
     static constexpr bool kUnit = true;
 
   private:
+    // The term that load_a has put in row c.
+    template <typename Bits> __device__ static Operand gather_b(Bits bits_at) {
+        const int g = lane_index() / 16;
+        const int c = lane_index() % 16;
+        const int term = c % 8 / 2 * 4 + c / 8 * 2 + c % 2;
+        const auto of_row = [&](int row) { return bits_at(2 * g + row, term); };
+        return Operand{of_row(0), of_row(1), of_row(8), of_row(9)};
+    }
+
+    // Of a value that needs no rounding.
+    __device__ static uint16_t exact_bits(bf16, float value) {
+        return static_cast<uint16_t>(bit_cast<uint32_t>(value) >> 16);
+    }
+    __device__ static uint16_t exact_bits(f16, float value) {
+        return bit_cast<uint16_t>(from_float<f16>(value));
+    }
+
     template <typename Part> __device__ static Part part_of(const uint4 *chunk, int index) {
         typedef Part __attribute__((may_alias)) Aliasing;
         return reinterpret_cast<const Aliasing *>(chunk)[index];

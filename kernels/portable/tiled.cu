@@ -5,8 +5,10 @@
 // shared memory. Four warps lie side by side along the weight rows. Columns past the end read as
 // zero, and rows past the end hold whatever is at hand, which reaches only sums that are never
 // stored. The sums leave through shared memory, so that a thread ends four adjacent features.
+//
+// Quantised weights come through a loader instead, and all eight warps lie along their rows.
 #include "portable/ending.cuh"
-#include "portable/tile16.cuh"
+#include "portable/tile_loaders.cuh"
 #include "portable/tiles.cuh"
 
 namespace aw {
@@ -14,21 +16,26 @@ namespace aw {
 // Wider warps get more threads, not fewer warps, which would hide less latency.
 constexpr int kTiledThreads = AW_TILED_WARPS * kLanes;
 
-template <typename T, int kTokens, typename Sums> struct Tiled {
+template <typename T, int kTokens, typename Sums, bool kQuantised = false> struct Tiled {
     static constexpr int kSize = Chunk<T>::kSize;
     static constexpr int kWeightRows = 2 * kTokens;
-    static constexpr int kStagedRows = kTokens + kWeightRows;
+    static constexpr int kStagedRows = kTokens + (kQuantised ? 0 : kWeightRows);
     static constexpr int kDepth = AW_TILED_DEPTH_BYTES / sizeof(T);
     static constexpr int kRowChunks = kDepth / kSize;
     static constexpr int kPassRows = kTiledThreads / kRowChunks;
     static constexpr int kPasses = kStagedRows / kPassRows;
-    static constexpr int kColumnWarps = 4;
+    static constexpr int kColumnWarps = kQuantised ? AW_TILED_WARPS : 4;
     static constexpr int kRowWarps = AW_TILED_WARPS / kColumnWarps;
     static constexpr int kRowTiles = kTokens / 16 / kRowWarps;
     static constexpr int kColumnTiles = kWeightRows / 16 / kColumnWarps;
     // Only the small tile is meant for few rows, and the tests would stall the large one.
     static constexpr bool kSkipsRows = kTokens == AW_SMALL_TOKENS;
     static constexpr int kUnrolledTurns = Sums::kUnit ? kDepth / 16 : 1;
+    // A matrix unit's operands are loaded a turn early, even across the barrier, so that it never
+    // waits. Plain FMA reads its stage to the end, and so do scales.
+    static constexpr bool kLoadsEarly = Sums::kUnit && !kQuantised;
+    // Quantised weights arrive so quickly that a tile of few rows has no time to load the others.
+    static constexpr int kLeadingTiles = kQuantised ? 1 : kRowTiles;
     static constexpr int kRowsAtOnce = kTokens / kLanes;
     static_assert(kRowWarps * kColumnWarps == AW_TILED_WARPS, "warps must fill the tile");
     static_assert(kTokens % kPassRows == 0, "a pass must stay inside one operand");
@@ -58,7 +65,7 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
                            input.column_stride,
                            weight.column_stride,
                            second.column_stride,
-                           input.vectors && weight.vectors && second.vectors};
+                           input.vectors && (kQuantised || (weight.vectors && second.vectors))};
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
             const int row = pass * kPassRows % kTokens + threadIdx.x / kRowChunks;
@@ -125,35 +132,52 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
     }
 
     __device__ static int warp_row(int i) {
-        return (i * kRowWarps + warp_index() / kColumnWarps) * 16;
+        return (i * kRowWarps + (kRowWarps == 1 ? 0 : warp_index() / kColumnWarps)) * 16;
     }
     __device__ static int warp_column(int j) {
         return (warp_index() % kColumnWarps * kColumnTiles + j) * 16;
     }
 
+    __device__ Stage *stages() const { return reinterpret_cast<Stage *>(memory); }
+
     // Sixteen terms of a warp's rows.
-    struct Operands {
-        typename Sums::Operand inputs[kRowTiles], weights[kColumnTiles];
+    template <typename Loader> struct Operands {
+        typename Sums::Operand inputs[kRowTiles];
+        typename Loader::Operand weights[kColumnTiles];
+        int stage, k;
     };
 
-    __device__ static Operands load(const Stage &stage, int k) {
-        Operands operands;
+    template <int kFirst, int kEnd, typename Loader>
+    __device__ void load_inputs(Operands<Loader> &operands) const {
+#pragma unroll
+        for (int i = kFirst; i < kEnd; ++i) {
+            operands.inputs[i] =
+                Sums::load_a(stages()[operands.stage] + warp_row(i), operands.k / kSize);
+        }
+    }
+
+    template <typename Loader>
+    __device__ Operands<Loader> load(const Loader &loader, int stage, int k) const {
+        Operands<Loader> operands = {{}, {}, stage, k};
 #pragma unroll
         for (int j = 0; j < kColumnTiles; ++j) {
-            operands.weights[j] = Sums::load_b(stage + kTokens + warp_column(j), k / kSize);
+            if constexpr (kQuantised) {
+                operands.weights[j] = loader.load(stage, k);
+            } else {
+                operands.weights[j] =
+                    Sums::load_b(stages()[stage] + kTokens + warp_column(j), k / kSize);
+            }
         }
-#pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) {
-            operands.inputs[i] = Sums::load_a(stage + warp_row(i), k / kSize);
-        }
+        load_inputs<0, kLeadingTiles>(operands);
         return operands;
     }
 
-    __device__ void multiply(const Operands &operands,
-                             Sums (&sums)[kRowTiles][kColumnTiles]) const {
+    template <int kFirst, int kEnd, typename Loader>
+    __device__ void multiply_rows(const Operands<Loader> &operands,
+                                  Sums (&sums)[kRowTiles][kColumnTiles]) const {
 #pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) {
-            if (!kSkipsRows || warp_row(i) < tile.rows) {
+        for (int i = kFirst; i < kEnd; ++i) {
+            if (!kSkipsRows || (kQuantised && i == kFirst) || warp_row(i) < tile.rows) {
 #pragma unroll
                 for (int j = 0; j < kColumnTiles; ++j) {
                     sums[i][j].add_product(operands.inputs[i], operands.weights[j]);
@@ -162,52 +186,70 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
         }
     }
 
+    template <typename Loader>
+    __device__ void multiply(Operands<Loader> operands,
+                             Sums (&sums)[kRowTiles][kColumnTiles]) const {
+        multiply_rows<0, kLeadingTiles>(operands, sums);
+        if (kQuantised && warp_row(kLeadingTiles) < tile.rows) {
+            load_inputs<kLeadingTiles, kRowTiles>(operands);
+            multiply_rows<kLeadingTiles, kRowTiles>(operands, sums);
+        }
+    }
+
     // The whole steps of aligned rows go through the ring, and any others one by one.
-    __device__ void sum(const Sources &sources, Sums (&sums)[kRowTiles][kColumnTiles]) const {
-        Stage *stages = reinterpret_cast<Stage *>(memory);
+    template <typename Loader>
+    __device__ void sum(const Sources &sources, Loader &loader,
+                        Sums (&sums)[kRowTiles][kColumnTiles]) const {
         const int ahead = args.stages - 1;
-        const int whole_steps = sources.vectors ? static_cast<int>(args.depth) / kDepth : 0;
+        const int whole_steps =
+            sources.vectors && loader.vectors ? static_cast<int>(args.depth) / kDepth : 0;
         Fetches fetches;
+        const auto start_step = [&](int step, int stage) {
+            start_fetch(sources, step, stages()[stage], fetches);
+            loader.start_fetch(stage);
+        };
+        const auto end_step = [&](int stage) {
+            end_fetch(stages()[stage], fetches);
+            loader.end_fetch(stage);
+        };
 #pragma unroll 1
         for (int step = 0; step < ahead; ++step) {
             if (step < whole_steps) {
-                start_fetch(sources, step, stages[step], fetches);
-                end_fetch(stages[step], fetches);
+                start_step(step, step);
+                end_step(step);
             }
             group_copies();
         }
         const auto wait_for_stage = [&] {
-            ahead == 1 ? wait_for_copies<0>() : wait_for_copies<AW_TILED_MAX_STAGES - 2>();
+            ahead == 1 ? wait_for_copies<0>() : wait_for_copies<Loader::kStages - 2>();
             __syncthreads();
         };
         int current = 0;
-        const auto free_stage = [&]() -> Stage & {
-            return stages[current == 0 ? ahead : current - 1];
-        };
+        const auto free_stage = [&] { return current == 0 ? ahead : current - 1; };
         wait_for_stage();
-        // A matrix unit's operands are loaded a turn early, even across the barrier, so that it
-        // never waits. Plain FMA reads its stage to the end.
-        Operands next = load(stages[0], 0);
+        Operands<Loader> next = load(loader, 0, 0);
 #pragma unroll 1
         for (int step = 0; step < whole_steps; ++step) {
+            loader.begin_step(step);
 #pragma unroll kUnrolledTurns
             for (int k = 0; k < kDepth; k += 16) {
-                const Operands operands = next;
-                if (!Sums::kUnit) {
+                const Operands<Loader> operands = next;
+                if (!kLoadsEarly) {
                     multiply(operands, sums);
+                    loader.end_turn(step, k, current, sums);
                 }
                 if (k + 16 == kDepth) {
-                    end_fetch(free_stage(), fetches);
+                    end_step(free_stage());
                     wait_for_stage();
                     current = current == ahead ? 0 : current + 1;
                 }
-                next = load(stages[current], (k + 16) % kDepth);
-                if (Sums::kUnit) {
+                next = load(loader, current, (k + 16) % kDepth);
+                if (kLoadsEarly) {
                     multiply(operands, sums);
                 }
                 if (k == 0) {
                     if (step + ahead < whole_steps) {
-                        start_fetch(sources, step + ahead, free_stage(), fetches);
+                        start_step(step + ahead, free_stage());
                     }
                     group_copies();
                 }
@@ -216,13 +258,26 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
 #pragma unroll 1
         for (int step = whole_steps; step * kDepth < args.depth; ++step) {
             __syncthreads();
-            fetch_elements(sources, step, stages[0]);
+            fetch_elements(sources, step, stages()[0]);
+            loader.fetch_elements(step);
+            loader.begin_step(step);
             __syncthreads();
 #pragma unroll 1
             for (int k = 0; k < kDepth; k += 16) {
-                multiply(load(stages[0], k), sums);
+                multiply(load(loader, 0, k), sums);
+                loader.end_turn(step, k, 0, sums);
             }
         }
+    }
+
+    template <typename Format>
+    __device__ void sum_quantised(const Sources &sources,
+                                  Sums (&totals)[kRowTiles][kColumnTiles]) const {
+        TileLoader<Format, Sums, kRowTiles, kTiledThreads> loader(
+            TileWeights::of(args, tile.expert, first_feature, gated),
+            memory + args.stages * sizeof(Stage), totals, tile.rows, static_cast<int>(args.depth));
+        Sums sums[kRowTiles][kColumnTiles];
+        sum(sources, loader, sums);
     }
 
     using Quad = Elements<float, 4>;
@@ -313,7 +368,14 @@ template <typename T, int kTokens, typename Sums> struct Tiled {
         const Tiled block = {args, tile, gated, tile.feature_tile * tile_features, memory};
         const Sources sources = block.find_sources();
         Sums sums[kRowTiles][kColumnTiles];
-        block.sum(sources, sums);
+        if constexpr (!kQuantised) {
+            NoLoader<Sums> loader;
+            block.sum(sources, loader, sums);
+        } else if (args.weight.first.dtype == AW_F8_E4M3) {
+            block.template sum_quantised<Fp8Stage>(sources, sums);
+        } else {
+            block.template sum_quantised<Int4Stage>(sources, sums);
+        }
         block.store(sums);
     }
 };
@@ -330,6 +392,14 @@ template <typename T> __device__ void tiled_large(const aw_product_args &args) {
     Tiled<T, AW_LARGE_TOKENS, Tile16<T>>::run(args);
 }
 
+template <typename T> __device__ void tiled_fma_quantised(const aw_product_args &args) {
+    Tiled<T, AW_SMALL_TOKENS, FmaTile<T>, true>::run(args);
+}
+
+template <typename T> __device__ void tiled_quantised(const aw_product_args &args) {
+    Tiled<T, AW_SMALL_TOKENS, Tile16<T>, true>::run(args);
+}
+
 } // namespace aw
 
 AW_ENTRY(tiled_fma, bf16, aw_product_args, aw::kTiledThreads, 2)
@@ -339,3 +409,7 @@ AW_ENTRY(tiled, bf16, aw_product_args, aw::kTiledThreads, 3)
 AW_ENTRY(tiled, f16, aw_product_args, aw::kTiledThreads, 3)
 AW_ENTRY(tiled_large, bf16, aw_product_args, aw::kTiledThreads, 1)
 AW_ENTRY(tiled_large, f16, aw_product_args, aw::kTiledThreads, 1)
+AW_ENTRY(tiled_fma_quantised, bf16, aw_product_args, aw::kTiledThreads, 1)
+AW_ENTRY(tiled_fma_quantised, f16, aw_product_args, aw::kTiledThreads, 1)
+AW_ENTRY(tiled_quantised, bf16, aw_product_args, aw::kTiledThreads, 2)
+AW_ENTRY(tiled_quantised, f16, aw_product_args, aw::kTiledThreads, 2)

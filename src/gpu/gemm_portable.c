@@ -46,10 +46,12 @@ static double cost_of(const aw_facts *facts, const aw_product *p, tiling tile, d
 
 /* ---- On the matrix unit ---- */
 
-/* A copy pays if several tiles read it. Behind pointers, a factor is hoped to be aligned. */
+/* A copy pays if several tiles read it. Behind pointers, a factor is hoped to be aligned.
+ * Quantised weights are never copied. */
 static aw_staging staging_for(const aw_product *p) {
+    const bool w_stays = aw_has_vector_rows(p->w, p->n) || AW_IS_QUANTISED(p->w.dtype);
     const aw_staging wanted = {aw_has_vector_rows(p->x, p->m) ? AW_NO_COPY : AW_COPY_ALONG,
-                               aw_has_vector_rows(p->w, p->n) ? AW_NO_COPY : AW_COPY_ALONG};
+                               w_stays ? AW_NO_COPY : AW_COPY_ALONG};
     const bool pays =
         (wanted.x == AW_NO_COPY || p->n > 128) && (wanted.w == AW_NO_COPY || p->m > 64);
     return pays && p->k >= 128 && p->k < 1 << 20 ? wanted : (aw_staging){0};
@@ -87,8 +89,10 @@ static const char *small_refusal(const aw_facts *facts, const aw_problem *proble
 
 static double small_cost(const aw_facts *facts, const aw_problem *problem) {
     const bool matrix_unit = aw_has_matrix_unit(facts, problem->dtype);
-    const tiling tile = {AW_SMALL_TOKENS, 2 * AW_SMALL_TOKENS, 3, matrix_unit ? 0.008 : 0.08,
-                         matrix_unit ? 290 : 29};
+    const double slowness = aw_unpacking_slowness(facts, problem);
+    const tiling tile = {AW_SMALL_TOKENS, 2 * AW_SMALL_TOKENS, 3,
+                         (matrix_unit ? 0.008 : 0.08) * slowness,
+                         (matrix_unit ? 290 : 29) / slowness};
     if (problem->op == AW_OP_GROUPED) {
         const aw_rates rates = {12, 2.9, 2.9, tile.tflop_s, AW_SMALL_TOKENS};
         return aw_cost_of_tiles(facts, problem, &rates);
@@ -118,7 +122,8 @@ const aw_kernel aw_gemm_portable_64x128 = {
     .refusal = small_refusal,
     .cost = small_cost,
     .workspace_bytes = tiled_workspace,
-    .launch = small_launch};
+    .launch = small_launch,
+    .quantised = true};
 
 static const char *large_refusal(const aw_facts *facts, const aw_problem *problem) {
     const char *reason = aw_large_tile_refusal(facts, problem->dtype);

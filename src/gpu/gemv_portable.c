@@ -1,6 +1,7 @@
 /* The portable rows for dense products of a few rows: kernels/portable/direct.cu and columns.cu. */
 #include "base/row_defaults.h"
 #include "base/sizes.h"
+#include "base/weights.h"
 #include "gpu/cost.h"
 #include "gpu/portable_launch.h"
 #include "gpu/rows.h"
@@ -11,11 +12,15 @@ static int64_t pass_count(const aw_product *p) {
     return p->batch * aw_ceil_div(p->m, AW_DIRECT_ROWS);
 }
 
+/* Unpacking is guessed, from its instructions, to cost as much as a quarter of a byte more. */
+static double weight_bytes(const aw_product *p) {
+    return aw_bytes_per_weight(p->w.dtype) + (AW_IS_QUANTISED(p->w.dtype) ? 0.25 : 0);
+}
+
 /* Each pass reads the weights again, and each block goes through its sum in `rounds` of loads. */
 static double cost_of(const aw_facts *facts, const aw_product *p, int64_t blocks, double rounds,
                       double slowness) {
-    const double bytes =
-        (double)pass_count(p) * (double)p->n * (double)p->k * (double)aw_dtype_bytes(p->w.dtype);
+    const double bytes = (double)pass_count(p) * (double)p->n * (double)p->k * weight_bytes(p);
     const aw_pace pace = aw_pace_of(facts);
     const double waves = ceil((double)blocks / (pace.blocks * facts->processors));
     return 2.2 * pace.start +
@@ -25,8 +30,20 @@ static double cost_of(const aw_facts *facts, const aw_product *p, int64_t blocks
 
 /* ---- A warp for each feature ---- */
 
+static int warp_features(const aw_product *p) {
+    return AW_IS_QUANTISED(p->w.dtype) ? AW_PIECE_FEATURES : 1;
+}
+
+static aw_entry direct_entry(const aw_product *p) {
+    if (AW_IS_QUANTISED(p->w.dtype)) {
+        return p->m > 1 ? AW_ENTRY_direct_several_quantised_bf16 : AW_ENTRY_direct_quantised_bf16;
+    }
+    return p->m > 1 ? AW_ENTRY_direct_several_bf16 : AW_ENTRY_direct_bf16;
+}
+
 static int64_t direct_blocks(const aw_facts *facts, const aw_product *p) {
-    return pass_count(p) * aw_ceil_div(p->n * facts->warp_lanes, AW_BLOCK_THREADS);
+    const int block_features = AW_BLOCK_THREADS / facts->warp_lanes * warp_features(p);
+    return pass_count(p) * aw_ceil_div(p->n, block_features);
 }
 
 static const char *direct_refusal(const aw_facts *facts, const aw_problem *problem) {
@@ -38,10 +55,10 @@ static double direct_cost(const aw_facts *facts, const aw_problem *problem) {
     const aw_product p = aw_with_fewer_rows(&problem->product);
     const bool vectors = aw_has_vector_rows(p.w, p.n) && aw_has_vector_rows(p.x, p.m);
     const double rounds =
-        ceil((double)p.k * (double)aw_dtype_bytes(p.w.dtype) / (p.m > 1 ? 2048 : 4096));
+        ceil((double)p.k * warp_features(&p) * weight_bytes(&p) / (p.m > 1 ? 2048 : 4096));
+    const bool shifts = p.x.column_stride == 1 && !AW_IS_QUANTISED(p.w.dtype);
     return cost_of(facts, &p, direct_blocks(facts, &p), rounds,
-                   vectors ? 1
-                           : (p.w.column_stride != 1 ? 16 : (p.x.column_stride == 1 ? 1.5 : 4)));
+                   vectors ? 1 : (p.w.column_stride != 1 ? 16 : (shifts ? 1.5 : 4)));
 }
 
 static aw_status direct_launch(void *gpu, const aw_problem *problem, void *workspace,
@@ -49,12 +66,10 @@ static aw_status direct_launch(void *gpu, const aw_problem *problem, void *works
     (void)workspace;
     const aw_product p = aw_with_fewer_rows(&problem->product);
     const aw_product_args args = aw_product_args_of(&p);
-    const aw_launch launch = {
-        .entry = aw_typed_entry(p.m > 1 ? AW_ENTRY_direct_several_bf16 : AW_ENTRY_direct_bf16,
-                                problem->dtype),
-        .blocks = direct_blocks(aw_gpu_facts(gpu), &p),
-        .threads = AW_BLOCK_THREADS,
-        .overlap = true};
+    const aw_launch launch = {.entry = aw_typed_entry(direct_entry(&p), problem->dtype),
+                              .blocks = direct_blocks(aw_gpu_facts(gpu), &p),
+                              .threads = AW_BLOCK_THREADS,
+                              .overlap = true};
     return aw_gpu_launch(gpu, &launch, &args, stream);
 }
 
@@ -66,7 +81,8 @@ const aw_kernel aw_gemv_portable_direct = {
     .refusal = direct_refusal,
     .cost = direct_cost,
     .workspace_bytes = aw_needs_no_workspace,
-    .launch = direct_launch};
+    .launch = direct_launch,
+    .quantised = true};
 
 /* ---- Weights that are contiguous along the features ---- */
 

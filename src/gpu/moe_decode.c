@@ -1,13 +1,14 @@
 /* The portable row for a few tokens: kernels/portable/decode.cu. */
 #include "base/sizes.h"
 #include "base/status.h"
+#include "base/weights.h"
 #include "gpu/cost.h"
 #include "gpu/moe_steps.h"
 #include "gpu/rows.h"
 
 enum {
     BUSY_WARPS = 32, /* on each multiprocessor, to keep enough loads in flight */
-    MOST_WARP_FEATURES = 8
+    MOST_WARP_TURNS = 8
 };
 
 static int block_warps(const aw_facts *facts) { return AW_BLOCK_THREADS / facts->warp_lanes; }
@@ -26,8 +27,14 @@ static aw_decode_product product_of(const aw_tensor *weight, aw_view output, int
         .weight = aw_view_of(weight), .output = output, .features = (int32_t)features};
 }
 
+/* That a warp takes at once, of a gate and an up projection. */
+static int gated_features(aw_dtype weights) {
+    return AW_IS_QUANTISED(weights) ? AW_PIECE_FEATURES / 2 : 1;
+}
+
 static aw_status launch_dense(const aw_moe_call *call) {
     const aw_problem *problem = call->problem;
+    const aw_matrices_view gate = aw_projection_of(problem, AW_SHARED_GATE_PROJ);
     const aw_view gate_logits = aw_dense_view((char *)call->gate_logits, AW_F32, 1);
     aw_unrouted_args args = {
         .x = aw_view_of(&problem->x),
@@ -36,23 +43,31 @@ static aw_status launch_dense(const aw_moe_call *call) {
         .shared =
             product_of(&problem->shared_gate_proj, call->shared_activations, problem->shared_width),
         .tokens = (int32_t)problem->tokens,
-        .hidden = (int32_t)problem->hidden};
+        .hidden = (int32_t)problem->hidden,
+        .gate_scales = gate.scales,
+        .up_scales = aw_projection_of(problem, AW_SHARED_UP_PROJ).scales};
+    const int64_t shared_warps = aw_ceil_div(problem->shared_width, gated_features(gate.dtype));
     args.shared.up = aw_view_of(&problem->shared_up_proj);
     const int64_t blocks =
-        aw_ceil_div(problem->global_experts + args.shared_gate.features + problem->shared_width,
+        aw_ceil_div(problem->global_experts + args.shared_gate.features + shared_warps,
                     block_warps(aw_gpu_facts(call->gpu)));
-    return launch_step(call, AW_ENTRY_decode_dense_bf16, problem->tokens * blocks, &args,
-                       sizeof args);
+    return launch_step(call,
+                       AW_IS_QUANTISED(gate.dtype) ? AW_ENTRY_decode_dense_quantised_bf16
+                                                   : AW_ENTRY_decode_dense_bf16,
+                       problem->tokens * blocks, &args, sizeof args);
 }
 
 static aw_status launch_gate_up(const aw_moe_call *call) {
     const aw_problem *problem = call->problem;
     const aw_facts *facts = aw_gpu_facts(call->gpu);
     const int64_t routes = problem->tokens * problem->top_k;
-    /* A warp takes several features once the card is full, so that top-k is repeated less. */
-    const int64_t warp_features =
-        aw_min(aw_ceil_div(routes * problem->width, (int64_t)facts->processors * BUSY_WARPS),
-               MOST_WARP_FEATURES);
+    const aw_matrices_view gate = aw_projection_of(problem, AW_GATE_PROJ);
+    const aw_matrices_view up = aw_projection_of(problem, AW_UP_PROJ);
+    const int at_once = gated_features(gate.dtype);
+    /* A warp takes several turns once the card is full, so that top-k is repeated less. */
+    const int64_t turns = aw_min(
+        aw_ceil_div(routes * problem->width, (int64_t)facts->processors * BUSY_WARPS * at_once),
+        MOST_WARP_TURNS);
     aw_gate_up_args args = {.x = aw_view_of(&problem->x),
                             .first_expert =
                                 product_of(&problem->gate_up, call->activations, problem->width),
@@ -60,14 +75,18 @@ static aw_status launch_gate_up(const aw_moe_call *call) {
                             .routes = call->routes,
                             .hidden = (int32_t)problem->hidden,
                             .renormalize = problem->renormalize,
-                            .block_features = (int32_t)warp_features * block_warps(facts)};
-    args.first_expert.up = aw_up_rows_of(problem).first;
+                            .block_features = (int32_t)turns * at_once * block_warps(facts),
+                            .gate_scales = gate.scales,
+                            .up_scales = up.scales};
+    args.first_expert.up = aw_batch_of(up, 0).first;
     if (problem->op == AW_OP_MOE) {
         args.logits = call->logits;
         args.ids_copy = aw_view_of(&problem->ids);
         args.weights_copy = aw_view_of(&problem->weights);
     }
-    return launch_step(call, AW_ENTRY_decode_gate_up_bf16,
+    return launch_step(call,
+                       AW_IS_QUANTISED(gate.dtype) ? AW_ENTRY_decode_gate_up_quantised_bf16
+                                                   : AW_ENTRY_decode_gate_up_bf16,
                        routes * aw_ceil_div(problem->width, args.block_features), &args,
                        sizeof args);
 }
@@ -76,14 +95,26 @@ static int64_t feature_sets(const aw_problem *problem) {
     return aw_ceil_div(problem->hidden, AW_DOWN_FEATURES);
 }
 
+/* The weights in a lane's load of sixteen bytes. */
+static int64_t piece_columns(aw_dtype weights) {
+    return AW_IS_INT4(weights) ? AW_UNIT_COLUMNS : 16 / aw_dtype_bytes(weights);
+}
+
+static bool has_whole_pieces(aw_view weights, int64_t columns) {
+    return columns == 0 ||
+           (weights.vectors && columns % piece_columns((aw_dtype)weights.dtype) == 0);
+}
+
 /* Warps share a sum until the card is full, or until a lane would have nothing to load. */
 static int row_warps_for(const aw_facts *facts, const aw_problem *problem) {
-    const int64_t row_bytes =
-        (problem->top_k * problem->width + problem->shared_width) * aw_dtype_bytes(problem->dtype);
+    const int64_t pieces = (problem->top_k * problem->width + problem->shared_width) /
+                           piece_columns((aw_dtype)problem->down.dtype);
+    /* The quantised kernel has twice the registers, so half as many of its warps fit. */
+    const int busy_warps = AW_IS_QUANTISED(problem->down.dtype) ? BUSY_WARPS / 2 : BUSY_WARPS;
     int warps = 1;
-    while (warps < block_warps(facts) && row_bytes >= (int64_t)2 * warps * facts->warp_lanes * 16 &&
+    while (warps < block_warps(facts) && pieces >= (int64_t)2 * warps * facts->warp_lanes &&
            problem->tokens * feature_sets(problem) * 2 * warps <=
-               (int64_t)facts->processors * BUSY_WARPS) {
+               (int64_t)facts->processors * busy_warps) {
         warps *= 2;
     }
     return warps;
@@ -92,8 +123,10 @@ static int row_warps_for(const aw_facts *facts, const aw_problem *problem) {
 static aw_status launch_down(const aw_moe_call *call) {
     const aw_problem *problem = call->problem;
     const aw_facts *facts = aw_gpu_facts(call->gpu);
+    const aw_matrices_view down = aw_projection_of(problem, AW_DOWN_PROJ);
+    const aw_matrices_view shared = aw_projection_of(problem, AW_SHARED_DOWN_PROJ);
     aw_down_args args = {.routes = call->routes,
-                         .down = aw_batch_of(aw_matrices_of(&problem->down), 0),
+                         .down = aw_batch_of(down, 0),
                          .shared_down = aw_view_of(&problem->shared_down_proj),
                          .activations = call->activations,
                          .shared_activations = call->shared_activations,
@@ -103,14 +136,16 @@ static aw_status launch_down(const aw_moe_call *call) {
                          .width = (int32_t)problem->width,
                          .shared_width = (int32_t)problem->shared_width,
                          .row_warps = row_warps_for(facts, problem),
-                         .own_routes = problem->op == AW_OP_MOE};
-    args.vectors = args.down.first.vectors &&
-                   (args.shared_width == 0 || args.shared_down.vectors) &&
-                   (args.width | args.shared_width) * aw_dtype_bytes(problem->dtype) % 16 == 0;
-    return launch_step(call, AW_ENTRY_decode_down_bf16,
-                       problem->tokens *
-                           aw_ceil_div(feature_sets(problem), block_warps(facts) / args.row_warps),
-                       &args, sizeof args);
+                         .own_routes = problem->op == AW_OP_MOE,
+                         .scales = down.scales,
+                         .shared_scales = shared.scales};
+    args.vectors = has_whole_pieces(args.down.first, args.width) &&
+                   has_whole_pieces(args.shared_down, args.shared_width);
+    const bool quantised = AW_IS_QUANTISED(down.dtype) || AW_IS_QUANTISED(shared.dtype);
+    return launch_step(
+        call, quantised ? AW_ENTRY_decode_down_quantised_bf16 : AW_ENTRY_decode_down_bf16,
+        problem->tokens * aw_ceil_div(feature_sets(problem), block_warps(facts) / args.row_warps),
+        &args, sizeof args);
 }
 
 static aw_status decode_launch(void *gpu, const aw_problem *problem, void *workspace,
@@ -141,4 +176,5 @@ const aw_kernel aw_moe_portable_direct = {.name = "moe_portable_direct",
                                           .refusal = decode_refusal,
                                           .cost = decode_cost,
                                           .workspace_bytes = aw_decode_workspace,
-                                          .launch = decode_launch};
+                                          .launch = decode_launch,
+                                          .quantised = true};

@@ -2,6 +2,7 @@
 #include "base/row_defaults.h"
 #include "base/sizes.h"
 #include "base/status.h"
+#include "base/weights.h"
 #include "gpu/cost.h"
 #include "gpu/moe_steps.h"
 #include "gpu/portable_launch.h"
@@ -14,47 +15,38 @@ static aw_status launch_product(const aw_moe_call *call, const aw_product_args *
     return aw_launch_tiled(call->gpu, args, tile_rows, token_tiles, call->stream);
 }
 
-static aw_product_args dense_product(const aw_moe_call *call, aw_view input,
-                                     const aw_tensor *weight, aw_view output) {
+static aw_product_args dense_product(const aw_moe_call *call, aw_view input, int64_t depth,
+                                     aw_matrices_view weights, aw_view output, int64_t features) {
     return (aw_product_args){.input.first = input,
-                             .weight.first = aw_view_of(weight),
+                             .weight = aw_batch_of(weights, 0),
                              .output.first = output,
                              .ending = {.alpha = 1},
                              .rows = (int32_t)call->problem->tokens,
-                             .features = (int32_t)weight->shape[weight->rank - 2],
-                             .depth = weight->shape[weight->rank - 1]};
+                             .features = (int32_t)features,
+                             .depth = depth,
+                             .weight_scales = weights.scales};
 }
 
-static aw_product_args routed_product(const aw_moe_call *call, aw_view input,
-                                      const aw_tensor *weights, aw_view output) {
-    aw_product_args args = dense_product(call, input, weights, output);
-    args.weight.stride = weights->stride[0];
-    args.plan = call->plan;
-    args.rows *= call->routes.top_k;
-    return args;
-}
-
-static aw_status launch_routed_experts(const aw_moe_call *call) {
-    const aw_problem *problem = call->problem;
-    aw_product_args gate_up =
-        routed_product(call, aw_view_of(&problem->x), &problem->gate_up, call->activations);
-    gate_up.features = (int32_t)problem->width;
-    gate_up.token_routes = call->routes.top_k;
-    gate_up.up = aw_up_rows_of(problem);
+/* Gate-up and down, of the routed experts or of the shared one. */
+static aw_status launch_experts(const aw_moe_call *call, bool shared) {
+    const aw_problem *p = call->problem;
+    const int64_t width = shared ? p->shared_width : p->width;
+    const aw_view activations = shared ? call->shared_activations : call->activations;
+    const aw_matrices_view up = aw_projection_of(p, shared ? AW_SHARED_UP_PROJ : AW_UP_PROJ);
+    aw_product_args gate_up = dense_product(
+        call, aw_view_of(&p->x), p->hidden,
+        aw_projection_of(p, shared ? AW_SHARED_GATE_PROJ : AW_GATE_PROJ), activations, width);
+    gate_up.up = aw_batch_of(up, 0);
+    gate_up.up_scales = up.scales;
+    aw_product_args down = dense_product(
+        call, activations, width, aw_projection_of(p, shared ? AW_SHARED_DOWN_PROJ : AW_DOWN_PROJ),
+        shared ? call->shared_outputs : call->outputs, p->hidden);
+    if (!shared) {
+        gate_up.plan = down.plan = call->plan;
+        gate_up.rows = down.rows = call->routes.tokens * call->routes.top_k;
+        gate_up.token_routes = call->routes.top_k;
+    }
     AW_TRY(launch_product(call, &gate_up));
-    const aw_product_args down =
-        routed_product(call, call->activations, &problem->down, call->outputs);
-    return launch_product(call, &down);
-}
-
-static aw_status launch_shared_expert(const aw_moe_call *call) {
-    const aw_problem *problem = call->problem;
-    aw_product_args gate_up = dense_product(call, aw_view_of(&problem->x),
-                                            &problem->shared_gate_proj, call->shared_activations);
-    gate_up.up.first = aw_view_of(&problem->shared_up_proj);
-    AW_TRY(launch_product(call, &gate_up));
-    const aw_product_args down = dense_product(call, call->shared_activations,
-                                               &problem->shared_down_proj, call->shared_outputs);
     return launch_product(call, &down);
 }
 
@@ -62,15 +54,16 @@ static aw_status launch_block(const aw_moe_call *call) {
     const aw_problem *problem = call->problem;
     if (problem->op == AW_OP_MOE) {
         const aw_product_args router =
-            dense_product(call, aw_view_of(&problem->x), &problem->router, call->logits);
+            dense_product(call, aw_view_of(&problem->x), problem->hidden,
+                          aw_matrices_of(&problem->router), call->logits, problem->global_experts);
         AW_TRY(launch_product(call, &router));
         AW_TRY(aw_moe_route(call));
     }
     AW_TRY(aw_moe_sort(call));
     if (problem->shared_width > 0) {
-        AW_TRY(launch_shared_expert(call));
+        AW_TRY(launch_experts(call, true));
     }
-    AW_TRY(launch_routed_experts(call));
+    AW_TRY(launch_experts(call, false));
     return aw_moe_combine(call);
 }
 
@@ -112,7 +105,8 @@ static double small_cost(const aw_facts *facts, const aw_problem *problem) {
     const aw_rates rates = {.start_us = 22,
                             .read_tb_s = 2.85,
                             .reread_tb_s = 3.6,
-                            .tflop_s = matrix_unit ? 200 : 25,
+                            .tflop_s =
+                                (matrix_unit ? 200 : 25) / aw_unpacking_slowness(facts, problem),
                             .tile_rows = AW_SMALL_TOKENS};
     return aw_cost_of_tiles(facts, problem, &rates);
 }
@@ -136,7 +130,8 @@ const aw_kernel aw_moe_portable_64x128 = {
     .refusal = small_refusal,
     .cost = small_cost,
     .workspace_bytes = small_workspace,
-    .launch = small_launch};
+    .launch = small_launch,
+    .quantised = true};
 
 static const char *large_refusal(const aw_facts *facts, const aw_problem *problem) {
     const char *reason = aw_large_tile_refusal(facts, problem->dtype);

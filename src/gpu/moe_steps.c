@@ -41,12 +41,6 @@ bool aw_shared_runs_first(const aw_problem *problem) {
     return problem->shared_width > problem->width;
 }
 
-aw_batch aw_up_rows_of(const aw_problem *problem) {
-    aw_batch up = aw_batch_of(aw_matrices_of(&problem->gate_up), 0);
-    up.first.data += problem->width * up.first.row_stride * aw_dtype_bytes(problem->dtype);
-    return up;
-}
-
 static int64_t padded(int64_t columns) { return aw_round_up(columns, AW_ROW_ALIGNMENT); }
 
 /* Offsets into the workspace. */

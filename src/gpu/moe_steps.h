@@ -35,9 +35,6 @@ int64_t aw_dense_counters(const aw_problem *problem, int tile_rows);
  * where theirs will. The workspace would otherwise pass its bound, and the call be cut in two. */
 bool aw_shared_runs_first(const aw_problem *problem);
 
-/* The second half of each expert's gate_up. */
-aw_batch aw_up_rows_of(const aw_problem *problem);
-
 int64_t aw_moe_workspace(const aw_problem *problem, int tile_rows);
 aw_moe_call aw_moe_begin(aw_gpu *gpu, const aw_problem *problem, int tile_rows, void *workspace,
                          aw_stream stream);

@@ -12,6 +12,9 @@ aw_status aw_launch_tiled(aw_gpu *gpu, const aw_product_args *args, int tile_row
 
 const char *aw_large_tile_refusal(const aw_facts *facts, aw_dtype dtype);
 
+/* The small tile's time for its arithmetic, as a multiple of that with 16-bit weights. */
+double aw_unpacking_slowness(const aw_facts *facts, const aw_problem *problem);
+
 bool aw_has_matrix_unit(const aw_facts *facts, aw_dtype dtype);
 
 #endif

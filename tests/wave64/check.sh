@@ -36,7 +36,7 @@ awk '
         print name ": " registers " registers, " matrix[name] + 0 " matrix instructions"
         if ($2 > 0) fail("it spills " $2 " registers")
         if (scratch != "0") fail("it uses " scratch " bytes of scratch memory")
-        if (name ~ /^aw_tiled_(large_)?b?f16$/ && !matrix[name]) fail("it lacks the matrix instruction")
+        if (name ~ /^aw_tiled_(large_|quantised_)?b?f16$/ && !matrix[name]) fail("it lacks the matrix instruction")
     }
     END { if (!kernels) print "FAILED: the report names no kernel"; exit failed || !kernels }
 ' "$work/code.ll" "$work/code.s"

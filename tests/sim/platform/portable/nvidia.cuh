@@ -39,6 +39,10 @@ template <> inline bf16 from_float<bf16>(float value) { return __float2bfloat16_
 inline float quick_exp(float value) { return expf(value); }
 inline float quick_reciprocal(float value) { return 1.0F / value; }
 
+inline unsigned and_or(unsigned value, unsigned mask, unsigned bits) {
+    return (value & mask) | bits;
+}
+
 // As a default argument, the place of the call.
 struct Site {
     const char *file;
@@ -106,6 +110,16 @@ template <typename T> inline void mma_m16n8k16(float *d, uint4 a, uint2 b, Site 
     memcpy(share.sums, d, sizeof share.sums);
     sim_warp_instruction(sim_mma_m16n8k16, &share, site.file, site.line);
     memcpy(d, share.sums, sizeof share.sums);
+}
+
+template <typename T> inline unsigned subtract_pairs(unsigned a, unsigned b) {
+    const auto half = [&](int shift) -> unsigned {
+        const auto of = [&](unsigned pair) {
+            return to_float(T{static_cast<uint16_t>(pair >> shift)});
+        };
+        return unsigned{from_float<T>(of(a) - of(b)).bits} << shift;
+    };
+    return half(0) | half(16);
 }
 
 } // namespace aw
