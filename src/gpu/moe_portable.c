@@ -95,75 +95,49 @@ const aw_kernel aw_route_portable = {.name = "route_portable",
 
 /* ---- Sorted, in tiles ---- */
 
-static const char *small_refusal(const aw_facts *facts, const aw_problem *problem) {
-    (void)facts;
-    return aw_sort_refusal(problem);
-}
-
-static double small_cost(const aw_facts *facts, const aw_problem *problem) {
-    const bool matrix_unit = aw_has_matrix_unit(facts, problem->dtype);
-    const aw_rates rates = {.start_us = 22,
-                            .read_tb_s = 2.85,
-                            .reread_tb_s = 3.6,
-                            .tflop_s =
-                                (matrix_unit ? 200 : 25) / aw_unpacking_slowness(facts, problem),
-                            .tile_rows = AW_SMALL_TOKENS};
-    return aw_cost_of_tiles(facts, problem, &rates);
-}
-
-static int64_t small_workspace(const aw_facts *facts, const aw_problem *problem) {
-    (void)facts;
-    return aw_moe_workspace(problem, AW_SMALL_TOKENS);
-}
-
-static aw_status small_launch(void *gpu, const aw_problem *problem, void *workspace,
-                              aw_stream stream) {
-    const aw_moe_call call = aw_moe_begin(gpu, problem, AW_SMALL_TOKENS, workspace, stream);
-    return launch_block(&call);
-}
-
-const aw_kernel aw_moe_portable_64x128 = {
-    .name = "moe_portable_64x128",
-    .ops = AW_OP_EXPERTS | AW_OP_MOE,
-    .device = AW_DEVICE_GPU,
-    .tile = {.tokens = AW_SMALL_TOKENS, .features = 2 * AW_SMALL_TOKENS, .depth = 64},
-    .refusal = small_refusal,
-    .cost = small_cost,
-    .workspace_bytes = small_workspace,
-    .launch = small_launch,
-    .quantised = true};
-
-static const char *large_refusal(const aw_facts *facts, const aw_problem *problem) {
-    const char *reason = aw_large_tile_refusal(facts, problem->dtype);
+static const char *sorted_refusal(const aw_facts *facts, const aw_problem *problem, int tile_rows) {
+    const char *reason =
+        tile_rows == AW_LARGE_TOKENS ? aw_large_tile_refusal(facts, problem->dtype) : NULL;
     return reason ? reason : aw_sort_refusal(problem);
 }
 
-static double large_cost(const aw_facts *facts, const aw_problem *problem) {
-    static const aw_rates rates = {.start_us = 60,
-                                   .read_tb_s = 2.5,
-                                   .reread_tb_s = 2.8,
-                                   .tflop_s = 280,
-                                   .tile_rows = AW_LARGE_TOKENS};
+static double sorted_cost(const aw_facts *facts, const aw_problem *problem, aw_rates rates) {
+    if (!aw_has_matrix_unit(facts, problem->dtype)) {
+        rates.tflop_s = 25;
+    }
+    rates.tflop_s /= aw_unpacking_slowness(facts, problem);
     return aw_cost_of_tiles(facts, problem, &rates);
 }
 
-static int64_t large_workspace(const aw_facts *facts, const aw_problem *problem) {
-    (void)facts;
-    return aw_moe_workspace(problem, AW_LARGE_TOKENS);
-}
+/* The last arguments are its aw_rates. */
+#define SORTED_ROW(shape, rows, ...)                                                               \
+    static const char *refusal_##shape(const aw_facts *facts, const aw_problem *problem) {         \
+        return sorted_refusal(facts, problem, rows);                                               \
+    }                                                                                              \
+    static double cost_##shape(const aw_facts *facts, const aw_problem *problem) {                 \
+        return sorted_cost(facts, problem, (aw_rates){__VA_ARGS__, .tile_rows = (rows)});          \
+    }                                                                                              \
+    static int64_t workspace_##shape(const aw_facts *facts, const aw_problem *problem) {           \
+        (void)facts;                                                                               \
+        return aw_moe_workspace(problem, rows);                                                    \
+    }                                                                                              \
+    static aw_status launch_##shape(void *gpu, const aw_problem *problem, void *workspace,         \
+                                    aw_stream stream) {                                            \
+        const aw_moe_call call = aw_moe_begin(gpu, problem, rows, workspace, stream);              \
+        return launch_block(&call);                                                                \
+    }                                                                                              \
+    const aw_kernel aw_moe_portable_##shape = {                                                    \
+        .name = "moe_portable_" #shape,                                                            \
+        .ops = AW_OP_EXPERTS | AW_OP_MOE,                                                          \
+        .device = AW_DEVICE_GPU,                                                                   \
+        .tile = {.tokens = (rows), .features = 2 * (rows), .depth = 64},                           \
+        .refusal = refusal_##shape,                                                                \
+        .cost = cost_##shape,                                                                      \
+        .workspace_bytes = workspace_##shape,                                                      \
+        .launch = launch_##shape,                                                                  \
+        .quantised = (rows) == AW_SMALL_TOKENS}
 
-static aw_status large_launch(void *gpu, const aw_problem *problem, void *workspace,
-                              aw_stream stream) {
-    const aw_moe_call call = aw_moe_begin(gpu, problem, AW_LARGE_TOKENS, workspace, stream);
-    return launch_block(&call);
-}
-
-const aw_kernel aw_moe_portable_128x256 = {
-    .name = "moe_portable_128x256",
-    .ops = AW_OP_EXPERTS | AW_OP_MOE,
-    .device = AW_DEVICE_GPU,
-    .tile = {.tokens = AW_LARGE_TOKENS, .features = 2 * AW_LARGE_TOKENS, .depth = 64},
-    .refusal = large_refusal,
-    .cost = large_cost,
-    .workspace_bytes = large_workspace,
-    .launch = large_launch};
+SORTED_ROW(64x128, AW_SMALL_TOKENS, .start_us = 22, .read_tb_s = 2.85, .reread_tb_s = 3.6,
+           .tflop_s = 200);
+SORTED_ROW(128x256, AW_LARGE_TOKENS, .start_us = 60, .read_tb_s = 2.5, .reread_tb_s = 2.8,
+           .tflop_s = 280);
