@@ -44,7 +44,7 @@ void bench_print_usage(void) {
            "  --batch N            Strided batches of N products\n"
            "  --class LIST         Only these: decode, medium, large, unaligned, transposed,\n"
            "                       fp32, fp32-rest, batched\n"
-           "  --no-vendor          Leave cuBLAS out\n\n"
+           "  --no-vendor          Leave cuBLAS out. step takes it too, for its floor\n\n"
            "step: all the matrix work of one pass through a model, without attention, norms\n"
            "and the delta rule, beside one unbroken read. By default in 16bit, fp8 and int4,\n"
            "with and without constant weights. It takes no --tokens or --kernel.\n\n"
@@ -325,7 +325,7 @@ static const struct option known[] = {
 /* With the codes of the options that not every suite takes. */
 static const struct {
     const char *name, *codes;
-} suites[SUITE_COUNT] = {{"moe", "stkozr"}, {"gemm", "stkTBCV"}, {"step", "MLSPHGUQK"}};
+} suites[SUITE_COUNT] = {{"moe", "stkozr"}, {"gemm", "stkTBCV"}, {"step", "MLSPHGUQKV"}};
 
 static bool check_suite_takes(bench_suite suite, const struct option *option) {
     for (int i = 0; i < SUITE_COUNT && !strchr(suites[suite].codes, option->val); i++) {

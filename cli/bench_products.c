@@ -111,8 +111,8 @@ aw_status bench_products_create(const bench_device *device, const product_shape 
     void *pool = NULL;
     AW_TRY(aw_malloc(device->context, calls->sets * set_bytes(shape), &pool));
     calls->pool = pool;
-    const int64_t elements = calls->sets * set_bytes(shape) / aw_dtype_bytes(shape->dtype);
-    AW_TRY(aw_fill_random(device->context, pool, shape->dtype, elements, 1, 1, device->stream));
+    const aw_tensor all = aw_vector(pool, calls->sets * set_bytes(shape), shape->dtype, 0);
+    AW_TRY(fill_random_floats(device->context, &all, 1, 1, device->stream));
     for (int64_t set = 0; set < calls->sets && shape->format; set++) {
         const aw_linear_desc layer = describe(calls, set);
         AW_TRY(fill_random_matrices(device->context, &layer.weight, &layer.weight_scales,

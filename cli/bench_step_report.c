@@ -36,12 +36,15 @@ static void print_heading(const step_report *report, int64_t layers, const char 
 step_report step_report_begin(const bench_options *options, const bench_device *device,
                               int64_t layers) {
     step_report report = {.options = options};
-    if (bench_arithmetic_rate(device, options->dtype, &report.arithmetic_rate) != AW_OK) {
+    const char *why_no_rate = options->no_vendor && bench_on_gpu(device) ? "--no-vendor" : NULL;
+    if (!why_no_rate &&
+        bench_arithmetic_rate(device, options->dtype, &report.arithmetic_rate) != AW_OK) {
         report.arithmetic_rate = 0;
+        why_no_rate = aw_last_error();
     }
     if (!options->json) {
         bench_print_device(device);
-        print_heading(&report, layers, aw_last_error());
+        print_heading(&report, layers, why_no_rate);
         return report;
     }
     const bench_field fields[] = {

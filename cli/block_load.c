@@ -80,7 +80,7 @@ static bool load_piece(const block_piece *piece, const quantisation *method,
     char *slot = block->buffers.weights + block->layout.offsets[piece->slot.part] +
                  piece->slot.index * bytes;
     const bool int4 = AW_IS_INT4(part->dtype);
-    const int64_t size = aw_dtype_bytes(part->dtype);
+    const int64_t size = aw_max(1, aw_dtype_bytes(part->dtype)); /* 0 for an absent part */
     for (int64_t done = 0, step = 0; done < bytes; done += step) {
         step = int4 ? bytes : aw_min(STEP_BYTES, bytes - done);
         void *to = staging ? staging : slot + done;

@@ -242,7 +242,7 @@ static bool want_int4(search *state, const char *stem, tensor_shape shape, block
     const tensor_shape words = method->layout == AW_AWQ ? matrix(k, n / WORD_NUMBERS)
                                                         : matrix(aw_ceil_div(k, WORD_NUMBERS), n);
     int4_tensors stored = {0};
-    const bool ok = look_up(state, stem, ".qweight", true, &stored.qweight) &&
+    const bool ok = look_up(state, stem, ".qweight", true, &stored.qweight) && stored.qweight &&
                     settle_format(state, stored.qweight, slot.part, method->format) &&
                     check_format_rows(method->format, n) &&
                     want_words(state, stem, ".qweight", true, words, &stored.qweight) &&

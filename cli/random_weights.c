@@ -97,10 +97,11 @@ static aw_status fill_numbers(aw_context *context, const aw_tensor *weights, flo
     return status;
 }
 
-static aw_status fill_floats(aw_context *context, const aw_tensor *floats, float deviation,
+aw_status fill_random_floats(aw_context *context, const aw_tensor *floats, float deviation,
                              uint64_t seed, aw_stream stream) {
     return aw_fill_random(context, floats->data, floats->dtype,
-                          floats->bytes / aw_dtype_bytes(floats->dtype), deviation, seed, stream);
+                          floats->bytes / (floats->dtype == AW_F32 ? 4 : 2), deviation, seed,
+                          stream);
 }
 
 aw_status fill_random_matrices(aw_context *context, const aw_tensor *weights,
@@ -110,10 +111,10 @@ aw_status fill_random_matrices(aw_context *context, const aw_tensor *weights,
     }
     const float deviation = 1 / sqrtf((float)weights->shape[weights->rank - 1]);
     if (!AW_IS_QUANTISED(weights->dtype)) {
-        return fill_floats(context, weights, deviation, seed, stream);
+        return fill_random_floats(context, weights, deviation, seed, stream);
     }
     if (weights->dtype == AW_F8_E4M3) {
-        AW_TRY(fill_floats(context, scales, deviation / fp8_deviation, seed, stream));
+        AW_TRY(fill_random_floats(context, scales, deviation / fp8_deviation, seed, stream));
     }
     return fill_numbers(context, weights, deviation, &(random_state){seed}, stream);
 }

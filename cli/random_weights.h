@@ -9,4 +9,8 @@
 aw_status fill_random_matrices(aw_context *context, const aw_tensor *weights,
                                const aw_tensor *scales, uint64_t seed, aw_stream stream);
 
+/* Fills all the bytes of a float tensor, as aw_fill_random does. */
+aw_status fill_random_floats(aw_context *context, const aw_tensor *floats, float deviation,
+                             uint64_t seed, aw_stream stream);
+
 #endif

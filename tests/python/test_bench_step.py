@@ -115,7 +115,9 @@ def test_the_table_says_what_is_left_out(folder: Path) -> None:
 
 def test_a_simulated_card_runs_it(folder: Path, simulated: dict[str, str]) -> None:
     options = "--device gpu --layers 1 --format 16bit --shards 4 --sequences 2 --constant-weights"
-    rows = rows_of(step(folder, f"{options} --json", {**simulated, "ANYWARP_GRAPHS": "1"}))
+    rows = rows_of(
+        step(folder, f"{options} --no-vendor --json", simulated | {"ANYWARP_GRAPHS": "1"})
+    )
     assert [(row["launch"], row["correct"]) for row in rows] == [("graph", True), ("eager", True)]
 
 
