@@ -8,6 +8,8 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from anywarp._moe import MoE, fused_experts, route
 from anywarp._native import version as __version__
 from anywarp._products import gemv, grouped_linear, linear, matmul
+from anywarp._quantized import QuantizedWeight
+from anywarp._rounding import quantize
 from anywarp.distributed import linear_allreduce
 from anywarp.integrations import transformers_experts as _transformers_experts
 from anywarp.integrations.patching import PatchReport, patch, unpatch
@@ -18,6 +20,7 @@ _transformers_experts.register()
 __all__ = [
     "MoE",
     "PatchReport",
+    "QuantizedWeight",
     "__version__",
     "enable_vllm",
     "fused_experts",
@@ -27,6 +30,7 @@ __all__ = [
     "linear_allreduce",
     "matmul",
     "patch",
+    "quantize",
     "route",
     "unpatch",
 ]

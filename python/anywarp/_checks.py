@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from anywarp._parts import Weight, WeightParts, scales_shape
 from anywarp._torch import is_compiling, is_tracing
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 
 
@@ -46,12 +48,40 @@ def check_tensor(
         raise ValueError(f"{name} is on {tensor.device}, but the others are on {beside.device}")
 
 
-def check_weight(name: str, weight: Tensor, x: Tensor) -> None:
-    """Every weight matrix passes through here. x is what it multiplies."""
-    check_tensor(name, weight, (x.dtype,), x)
+def check_weight(name: str, weight: Weight, x: Tensor, may_have_halves: bool = False) -> None:
+    """Every weight matrix that may be quantised passes through here. x is what it multiplies."""
+    if not isinstance(weight, WeightParts):
+        if isinstance(weight, Tensor) and weight.dtype == torch.float8_e4m3fn:
+            raise TypeError(f"{name} is FP8 without its scales: see QuantizedWeight.from_fp8")
+        check_tensor(name, weight, (x.dtype,), x)
+        return
+    check_tensor(name, weight._values, (torch.float8_e4m3fn, torch.uint8), x)
+    if weight._scales is not None:
+        check_tensor(name, weight._scales, FLOATS, x)
+    if x.dtype not in HALVES:
+        raise TypeError(f"{name} is quantised, so the others must be bf16 or fp16, not {x.dtype}")
+    if weight._has_halves() and not may_have_halves:
+        raise ValueError(f"{name} joins two FP8 matrices inside a block, as only w1 may")
 
 
-def check_shape(name: str, tensor: Tensor, shape: Sequence[int | str]) -> None:
+def check_matrices(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    check_tensor(name, tensor, dtypes)
+    if tensor.dim() not in (2, 3) or tensor.numel() == 0:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, but must be a matrix or a stack of them, "
+            "and not empty"
+        )
+
+
+def check_fp8(names: tuple[str, str], values: Tensor, scales: Tensor) -> None:
+    check_matrices(names[0], values, (torch.float8_e4m3fn,))
+    if values.shape[-1] > 1 and values.stride(-1) != 1:
+        raise ValueError(f"{names[0]} has strides {values.stride()}, but FP8 rows are contiguous")
+    check_tensor(names[1], scales, FLOATS, values)
+    check_shape(names[1], scales, scales_shape(values))
+
+
+def check_shape(name: str, tensor: Weight, shape: Sequence[int | str]) -> None:
     """A letter stands for any size."""
     fits = tensor.dim() == len(shape)
     for size, wanted in zip(tensor.shape, shape):

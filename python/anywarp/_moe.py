@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anywarp import _native, _ops  # noqa: F401 (defines the operators)
+from anywarp import _native, _ops
 from anywarp._checks import (
     FLOATS,
     INTEGERS,
+    check_fp8,
     check_kind,
     check_output,
     check_rows,
@@ -18,6 +19,8 @@ from anywarp._checks import (
     check_tensor,
     check_weight,
 )
+from anywarp._holder import HoldsQuantized
+from anywarp._parts import BLOCK, FP8, Weight, WeightParts, format_code
 from anywarp._torch import autocast_dtype, is_compiling
 
 _SHARED = ("shared_gate_proj", "shared_up_proj", "shared_down_proj")
@@ -36,9 +39,9 @@ def _check_top_k(top_k: int, experts: int, renormalize: bool) -> None:
         raise ValueError(f"top_k is {top_k}, but must be from 0 to {experts}, the experts' count")
 
 
-def _check_experts(x: Tensor, w1: Tensor, w2: Tensor, expert_map: Tensor | None) -> int:
+def _check_experts(x: Tensor, w1: Weight, w2: Weight, expert_map: Tensor | None) -> int:
     """Gives the count of experts that the router knows."""
-    check_weight("w1", w1, x)
+    check_weight("w1", w1, x, may_have_halves=True)
     check_weight("w2", w2, x)
     check_shape("w1", w1, ["E", "2I", x.shape[-1]])
     if w1.shape[1] % 2 != 0:
@@ -51,13 +54,32 @@ def _check_experts(x: Tensor, w1: Tensor, w2: Tensor, expert_map: Tensor | None)
     return expert_map.shape[0]
 
 
-def _tokens_for(hidden_states: Tensor, w1: Tensor) -> Tensor:
+def _tokens_for(hidden_states: Tensor, weights: dict[str, Weight]) -> Tensor:
     """Under autocast they take the weights' type: casting every expert would dwarf the call."""
     check_rows("hidden_states", hidden_states)
-    if autocast_dtype(hidden_states) is None:
-        return _flatten(hidden_states)
-    check_tensor("w1", w1, FLOATS, hidden_states)
-    return _flatten(hidden_states).to(w1.dtype)
+    x, dtype = _flatten(hidden_states), autocast_dtype(hidden_states)
+    if dtype is None:
+        return x
+    for name, weight in weights.items():
+        if not isinstance(weight, WeightParts):
+            check_tensor(name, weight, FLOATS, x)
+            return x.to(weight.dtype)
+    return x.to(dtype) if x.dtype == torch.float32 else x
+
+
+def _with_scales(name: str, weight: Any, scales: Tensor | None, block_shape: Any) -> Any:
+    """Reads vLLM's keywords. It checks only what the extension could take for something else."""
+    if not isinstance(block_shape, (list, tuple)) or list(block_shape) != [BLOCK, BLOCK]:
+        raise ValueError(f"block_shape is {block_shape}, but must be [128, 128] with FP8 scales")
+    if scales is None:
+        return weight
+    if not (isinstance(weight, Tensor) and isinstance(scales, Tensor)) or not (
+        weight.dim() == scales.dim() == 3
+    ):
+        check_tensor(name, weight, (torch.float8_e4m3fn,))
+        check_shape(name, weight, ["E", "N", "K"])
+        check_fp8((name, f"{name}_scale"), weight, scales)
+    return WeightParts(weight, scales, FP8, weight.shape[-1])
 
 
 def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
@@ -84,8 +106,8 @@ def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tens
 
 def fused_experts(
     hidden_states: Tensor,
-    w1: Tensor,
-    w2: Tensor,
+    w1: Weight,
+    w2: Weight,
     topk_weights: Tensor,
     topk_ids: Tensor,
     inplace: bool = False,
@@ -93,23 +115,32 @@ def fused_experts(
     activation: str = "silu",
     global_num_experts: int = -1,
     expert_map: Tensor | None = None,
+    w1_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    block_shape: Sequence[int] | None = None,
 ) -> Tensor:
     """Sums topk_weights * w2[e] (silu(gate[e] x) * up[e] x) over each token's routes, like vLLM's.
 
     Args:
         hidden_states: [..., H], T tokens in bf16, fp16 or fp32.
-        w1: [E, 2I, H], of the same type, with the I gate rows first.
-        w2: [E, H, I].
+        w1: [E, 2I, H], of the same type or a QuantizedWeight, with the I gate rows first.
+        w2: [E, H, I], likewise.
         topk_weights: [T, k] or [..., k], floating.
         topk_ids: of that shape, int32 or int64. An id that names no expert here adds nothing.
         inplace: overwrites hidden_states, and returns it.
         activation: only "silu".
         global_num_experts: -1, or the length of expert_map, or without one E.
         expert_map: [G], int32 or int64: each id's index in w1 and w2, or -1.
+        w1_scale: for a w1 in torch.float8_e4m3fn, as in QuantizedWeight.from_fp8.
+        w2_scale: the same for w2.
+        block_shape: [128, 128], which those two need.
     """
     # Newer versions of vLLM pass an enum.
     if activation != "silu" and getattr(activation, "value", None) != "silu":
         raise ValueError(f"activation is {activation!r}, but must be 'silu'")
+    if w1_scale is not None or w2_scale is not None or block_shape is not None:
+        w1 = _with_scales("w1", w1, w1_scale, block_shape)
+        w2 = _with_scales("w2", w2, w2_scale, block_shape)
     if not is_compiling():
         out = hidden_states if inplace else None
         y = _native.experts(
@@ -125,7 +156,10 @@ def fused_experts(
         )
         if y is not None:
             return y
-    x = _tokens_for(hidden_states, w1)
+    for name, weight, scales in (("w1", w1, w1_scale), ("w2", w2, w2_scale)):
+        if scales is not None and isinstance(weight, WeightParts):
+            check_fp8((name, f"{name}_scale"), weight._values, scales)
+    x = _tokens_for(hidden_states, {"w1": w1, "w2": w2})
     experts = _check_experts(x, w1, w2, expert_map)
     check_kind("global_num_experts", global_num_experts, (int, torch.SymInt))
     if global_num_experts != -1 and global_num_experts != experts:
@@ -139,17 +173,18 @@ def fused_experts(
     if inplace:
         check_output("hidden_states", hidden_states, hidden_states.shape)
     weights = topk_weights if topk_weights.dtype == x.dtype else topk_weights.float()
-    result: Tensor = torch.ops.anywarp.fused_experts(
-        x, w1, w2, _flatten(weights), _flatten(topk_ids), expert_map
+    result = _ops.call(
+        "fused_experts", [x], [w1, w2], _flatten(weights), _flatten(topk_ids), expert_map
     ).view(hidden_states.shape)
     return hidden_states.copy_(result) if inplace else result
 
 
-class MoE(torch.nn.Module):
+class MoE(HoldsQuantized):
     """A whole block: the router, its routed experts and an optional shared expert.
 
     It maps hidden states [..., H] to that shape. The router's logits are fp32. The weights become
-    its parameters without a copy, and all have the type of the hidden states.
+    its parameters without a copy, and all have the type of the hidden states. An expert's may
+    be a QuantizedWeight instead, which is no parameter, but moves, saves and loads like one.
 
     The weights are constant: a kernel may read them before the one before it has ended. Replacing
     one or writing it in place is noticed, and safe. Synchronise before the next call only after a
@@ -170,25 +205,25 @@ class MoE(torch.nn.Module):
     """
 
     router: Tensor
-    w1: Tensor
-    w2: Tensor
-    shared_gate_proj: Tensor | None
-    shared_up_proj: Tensor | None
-    shared_down_proj: Tensor | None
+    w1: Weight
+    w2: Weight
+    shared_gate_proj: Weight | None
+    shared_up_proj: Weight | None
+    shared_down_proj: Weight | None
     shared_gate: Tensor | None
     expert_map: Tensor | None
 
     def __init__(
         self,
         router: Tensor,
-        w1: Tensor,
-        w2: Tensor,
+        w1: Weight,
+        w2: Weight,
         top_k: int,
         *,
         renormalize: bool = True,
-        shared_gate_proj: Tensor | None = None,
-        shared_up_proj: Tensor | None = None,
-        shared_down_proj: Tensor | None = None,
+        shared_gate_proj: Weight | None = None,
+        shared_up_proj: Weight | None = None,
+        shared_down_proj: Weight | None = None,
         shared_gate: Tensor | None = None,
         expert_map: Tensor | None = None,
     ) -> None:
@@ -199,6 +234,9 @@ class MoE(torch.nn.Module):
         _check_block(router, *weights, expert_map)
         _check_top_k(top_k, router.shape[0], renormalize)
         for name, weight in zip(_WEIGHTS, weights):
+            if isinstance(weight, WeightParts):
+                setattr(self, name, weight)
+                continue
             if weight is not None and not isinstance(weight, torch.nn.Parameter):
                 weight = torch.nn.Parameter(weight, weight.requires_grad)
             self.register_parameter(name, weight)
@@ -210,10 +248,14 @@ class MoE(torch.nn.Module):
     def forward(self, hidden_states: Tensor) -> Tensor:
         # Module's own look-up of eight attributes takes as long as a launch. A parametrisation
         # moves a weight out of the dictionary.
-        if not is_compiling() and len(self._parameters) == len(_WEIGHTS):
+        held = self._parameters
+        if not is_compiling() and len(held) != len(_WEIGHTS):
+            state = self.__dict__
+            held = held | {n: state[n] for n in _WEIGHTS if isinstance(state.get(n), WeightParts)}
+        if not is_compiling() and len(held) == len(_WEIGHTS):
             y = _native.moe(
                 hidden_states,
-                *_weights_in(self._parameters),
+                *_weights_in(held),
                 self._buffers["expert_map"],
                 self.top_k,
                 self.renormalize,
@@ -237,48 +279,51 @@ class MoE(torch.nn.Module):
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
         # `.to()` counts no write, and there and back may end at the old addresses.
         self._seen_weights = bytearray(8)
-        return super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
+        return super()._apply(*arguments, **keywords)
 
     def extra_repr(self) -> str:
         experts, hidden, width = self.w2.shape
         shared = 0 if self.shared_up_proj is None else self.shared_up_proj.shape[0]
-        return f"{hidden=}, {experts=}, {width=}, top_k={self.top_k}, {shared=}"
+        formats = "".join(f", {name}={w.format}" for name, w in self._quantized().items())
+        return f"{hidden=}, {experts=}, {width=}, top_k={self.top_k}, {shared=}{formats}"
 
 
 def checked_moe(
     hidden_states: Tensor, tensors: Sequence[Any], top_k: int, renormalize: bool
 ) -> Tensor:
     """A call that the extension did not take. `tensors` are MoE's seven weights and its map."""
-    x = _tokens_for(hidden_states, tensors[1])
-    check_tensor("hidden_states", x, (tensors[1].dtype,), tensors[1])
-    check_shape("hidden_states", x, ["T", tensors[1].shape[-1]])
+    router = tensors[0]
+    x = _tokens_for(hidden_states, {"w1": tensors[1], "router": router})
+    like = router if isinstance(tensors[1], WeightParts) else tensors[1]
+    check_tensor("hidden_states", x, (like.dtype,), like)
+    check_shape("hidden_states", x, ["T", like.shape[-1]])
     _check_block(x, *tensors)
-    _check_top_k(top_k, tensors[0].shape[0], renormalize)
-    result: Tensor = torch.ops.anywarp.moe(x, *tensors, top_k, renormalize)
+    _check_top_k(top_k, router.shape[0], renormalize)
+    result = _ops.call("moe", [x, router], tensors[1:6], *tensors[6:], top_k, renormalize)
     return result.view(hidden_states.shape)
 
 
 def _check_block(
     x: Tensor,
     router: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    gate_proj: Tensor | None,
-    up_proj: Tensor | None,
-    down_proj: Tensor | None,
+    w1: Weight,
+    w2: Weight,
+    gate_proj: Weight | None,
+    up_proj: Weight | None,
+    down_proj: Weight | None,
     gate: Tensor | None,
     expert_map: Tensor | None,
 ) -> None:
-    check_weight("router", router, x)
+    check_tensor("router", router, (x.dtype,), x)
     check_shape("router", router, [_check_experts(x, w1, w2, expert_map), x.shape[-1]])
     _check_shared(x, gate_proj, up_proj, down_proj, gate)
 
 
 def _check_shared(
     x: Tensor,
-    gate_proj: Tensor | None,
-    up_proj: Tensor | None,
-    down_proj: Tensor | None,
+    gate_proj: Weight | None,
+    up_proj: Weight | None,
+    down_proj: Weight | None,
     gate: Tensor | None,
 ) -> None:
     hidden = x.shape[-1]
@@ -289,9 +334,11 @@ def _check_shared(
         raise ValueError(f"{absent} is None, but a shared expert needs all three projections")
     for name, weight in zip(_SHARED, (gate_proj, up_proj, down_proj)):
         check_weight(name, weight, x)
+    if format_code(gate_proj) != format_code(up_proj):
+        raise TypeError("shared_up_proj has another format than shared_gate_proj")
     check_shape("shared_gate_proj", gate_proj, ["S", hidden])
     check_shape("shared_up_proj", up_proj, gate_proj.shape)
     check_shape("shared_down_proj", down_proj, [hidden, gate_proj.shape[0]])
     if gate is not None:
-        check_weight("shared_gate", gate, x)
+        check_tensor("shared_gate", gate, (x.dtype,), x)
         check_shape("shared_gate", gate, [1, hidden])

@@ -2,11 +2,13 @@
 
 from torch import Tensor
 
+from anywarp._parts import Weight
+
 version: str
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     out: Tensor | None,
     activation: int,
@@ -24,14 +26,14 @@ def matmul(
     dispatched: bool,
     /,
 ) -> Tensor | None: ...
-def grouped(x: Tensor, weight: Tensor, offsets: Tensor, dispatched: bool, /) -> Tensor | None: ...
+def grouped(x: Tensor, weight: Weight, offsets: Tensor, dispatched: bool, /) -> Tensor | None: ...
 def route(
     logits: Tensor, top_k: int, renormalize: bool, dispatched: bool, /
 ) -> tuple[Tensor, Tensor] | None: ...
 def experts(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     weights: Tensor,
     ids: Tensor,
     expert_map: Tensor | None,
@@ -44,3 +46,8 @@ def experts(
 # x; the router, gate_up, down, the shared expert's three and its gate; expert_map, top_k,
 # renormalize; a bytearray of 8 that is kept from call to call, or None; dispatched.
 def moe(*arguments: object) -> Tensor | None: ...
+def int4_bytes(code: int, rows: int, columns: int, /) -> int: ...
+
+# The layout; qweight, scales, qzeros and g_idx; the packed weight; dispatched, which is True.
+def int4_pack(*arguments: object) -> None: ...
+def int4_unpack(*arguments: object) -> None: ...

@@ -4,6 +4,7 @@ None changes its arguments, and the public functions have checked those.
 """
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,16 +13,10 @@ from torch import Tensor
 
 from anywarp import _native
 from anywarp._gradients import InferenceOnly, refuse_gradient
+from anywarp._parts import Weight, WeightParts, aligned
 from anywarp._torch import forward_ad
 
 _library = torch.library.Library("anywarp", "FRAGMENT")
-
-
-def _aligned(argument: Any) -> Any:
-    """A tensor that is mapped from an older safetensors file can begin at any byte."""
-    if isinstance(argument, Tensor) and argument.data_ptr() % argument.element_size() != 0:
-        return argument.clone()
-    return argument
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -40,7 +35,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
             return operator(*arguments)
 
     def on_cpu(*arguments: Any) -> Any:
-        return run(*map(_aligned, arguments))
+        return run(*(aligned(a) if isinstance(a, Tensor) else a for a in arguments))
 
     for key, kernel in {
         "CPU": on_cpu,
@@ -51,15 +46,50 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
         _library.impl(name, kernel, key)
 
 
+def define_twice(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], weights: Sequence[str]
+) -> None:
+    """Also defines quantized_<name>, in which each of the adjacent `weights` is four arguments."""
+    define(schema, run, fake)
+    first = re.findall(r"(\w+)[,)]", schema).index(weights[0])
+    end = first + 4 * len(weights)
+    for w in weights:
+        schema = re.sub(
+            rf" {w},", f" {w}, Tensor? {w}_scales, int {w}_code, SymInt {w}_columns,", schema
+        )
+
+    def gathered(arguments: Sequence[Any]) -> list[Any]:
+        fours = [arguments[at : at + 4] for at in range(first, end, 4)]
+        whole = [WeightParts(*four) if four[2] else four[0] for four in fours]
+        return [*arguments[:first], *whole, *arguments[end:]]
+
+    define(f"quantized_{schema}", lambda *a: run(*gathered(a)), lambda *a: fake(*gathered(a)))
+
+
+def call(name: str, before: Sequence[Any], weights: Sequence[Weight | None], *after: Any) -> Tensor:
+    """Calls the one of two such operators that takes these weights."""
+    spread: list[Any] = []
+    quantized = False
+    for w in weights:
+        if isinstance(w, WeightParts):
+            spread += [w._values, w._scales, w._code, w._columns]
+            quantized = True
+        else:
+            spread += [w, None, 0, 0]
+    operator = getattr(torch.ops.anywarp, f"quantized_{name}" if quantized else name)
+    result: Tensor = operator(*before, *(spread if quantized else weights), *after)
+    return result
+
+
 def _rows(x: Tensor) -> Tensor:
     return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
-def _fake_linear(x: Tensor, weight: Tensor, bias: object, activation: int, dtype: Any) -> Tensor:
+def _fake_linear(x: Tensor, weight: Weight, bias: object, activation: int, dtype: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int, dtype: Any) -> Tensor:
+def _linear(x: Tensor, weight: Weight, bias: Tensor | None, activation: int, dtype: Any) -> Tensor:
     y = _fake_linear(x, weight, bias, activation, dtype)
     _native.linear(_rows(x), weight, bias, _rows(y), activation, True)
     return y
@@ -107,39 +137,43 @@ define(
     refuse_gradient,
     lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
 )
-define(
+define_twice(
     "linear(Tensor x, Tensor weight, Tensor? bias, int activation, ScalarType dtype) -> Tensor",
     _linear,
     _fake_linear,
+    ["weight"],
 )
 define(
     "matmul(Tensor a, Tensor b, Tensor? c, float alpha, float beta, ScalarType dtype) -> Tensor",
     _matmul,
     _fake_matmul,
 )
-define(
+define_twice(
     "grouped_linear(Tensor x, Tensor weight, Tensor offsets) -> Tensor",
     lambda x, weight, offsets: _native.grouped(x, weight, offsets, True),
     lambda x, weight, offsets: x.new_empty((x.shape[0], weight.shape[1])),
+    ["weight"],
 )
 define(
     "route(Tensor logits, SymInt top_k, bool renormalize) -> (Tensor, Tensor)",
     lambda logits, top_k, renormalize: _native.route(logits, top_k, renormalize, True),
     _fake_route,
 )
-define(
+define_twice(
     "fused_experts(Tensor x, Tensor w1, Tensor w2, Tensor weights, Tensor ids, Tensor? expert_map)"
     " -> Tensor",
     lambda x, w1, w2, weights, ids, expert_map: _native.experts(
         x, w1, w2, weights, ids, expert_map, -1, None, True
     ),
     _fake_like,
+    ["w1", "w2"],
 )
 # A compiler may write a weight just before the call, so here none counts as constant.
-define(
+define_twice(
     "moe(Tensor x, Tensor router, Tensor w1, Tensor w2, Tensor? shared_gate_proj,"
     " Tensor? shared_up_proj, Tensor? shared_down_proj, Tensor? shared_gate, Tensor? expert_map,"
     " SymInt top_k, bool renormalize) -> Tensor",
     lambda *arguments: _native.moe(*arguments, None, True),
     _fake_like,
+    ["w1", "w2", "shared_gate_proj", "shared_up_proj", "shared_down_proj"],
 )

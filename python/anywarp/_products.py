@@ -4,10 +4,12 @@ Each function first offers its call to the extension, which takes the plain ones
 checks any other call, and brings it into the form of an operator.
 """
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
-from anywarp import _native, _ops  # noqa: F401 (defines the operators)
+from anywarp import _native, _ops
 from anywarp._checks import (
     FLOATS,
     INTEGERS,
@@ -18,10 +20,12 @@ from anywarp._checks import (
     check_tensor,
     check_weight,
 )
+from anywarp._parts import Weight, WeightParts
 from anywarp._torch import autocast_dtype, is_compiling
 
 # As aw_activation numbers them.
 _ACTIVATIONS = {"relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4}
+_Factor = TypeVar("_Factor", Tensor, Weight)
 
 
 def _activation_code(activation: str) -> int:
@@ -32,14 +36,16 @@ def _activation_code(activation: str) -> int:
 
 
 def _factors(
-    names: tuple[str, str], x: Tensor, weight: Tensor, out: Tensor | None
-) -> tuple[Tensor, Tensor]:
+    names: tuple[str, str], x: Tensor, weight: _Factor, out: Tensor | None
+) -> tuple[Tensor, _Factor]:
     """Checks them, and applies autocast, which as in PyTorch leaves a call with `out` alone."""
     check_rows(names[0], x)
     dtype = autocast_dtype(x)
     if dtype is not None and out is None:
-        check_tensor(names[1], weight, FLOATS, x)
-        x, weight = x.to(dtype), weight.to(dtype)
+        x = x.to(dtype)
+        if not isinstance(weight, WeightParts):
+            check_tensor(names[1], weight, FLOATS, x)
+            weight = weight.to(dtype)
     check_weight(names[1], weight, x)
     return x, weight
 
@@ -53,15 +59,15 @@ def _result_dtype(name: str, out: Tensor | None, x: Tensor, shape: list[int]) ->
 
 
 def _linear_operands(
-    names: tuple[str, str], x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    names: tuple[str, str], x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor | None
+) -> tuple[Tensor, Weight, Tensor | None]:
     """Checks them, and gives them as the operator takes them."""
     x, weight = _factors(names, x, weight, out)
     if weight.dim() == 1:
         check_shape(names[1], weight, [x.shape[-1]])
     else:
         check_shape(names[1], weight, ["N", x.shape[-1]])
-    matrix = weight.unsqueeze(0) if weight.dim() == 1 else weight
+    matrix = weight.unsqueeze(0) if isinstance(weight, Tensor) and weight.dim() == 1 else weight
     if bias is not None:
         casts = out is None and autocast_dtype(x) is not None
         check_tensor("bias", bias, FLOATS if casts else (x.dtype, torch.float32), x)
@@ -75,7 +81,7 @@ def _linear_operands(
 def _linear(
     names: tuple[str, str],
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     out: Tensor | None,
     activation: int,
@@ -83,14 +89,14 @@ def _linear(
     x, matrix, bias = _linear_operands(names, x, weight, bias, out)
     shape = list(x.shape[:-1]) + list(weight.shape[:-1])
     dtype = _result_dtype("output", out, x, shape)
-    y: Tensor = torch.ops.anywarp.linear(x, matrix, bias, activation, dtype)
+    y = _ops.call("linear", [x], [matrix], bias, activation, dtype)
     y = y.squeeze(-1) if weight.dim() == 1 else y
     return y if out is None else out.copy_(y)
 
 
 def linear(
     input: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     output: Tensor | None = None,
     *,
@@ -100,8 +106,8 @@ def linear(
 
     Args:
         input: [..., K], in bf16, fp16 or fp32.
-        weight: [N, K], of the same type.
-        bias: [N], of that type or fp32.
+        weight: [N, K], of the same type, or a QuantizedWeight.
+        bias: [N], of the type of input or fp32.
         output: [..., N], of that type or fp32. It is overwritten and returned.
         activation: None, "relu", "gelu", "gelu_tanh" or "silu", applied before rounding.
     """
@@ -113,7 +119,7 @@ def linear(
     return _linear(("input", "weight"), input, weight, bias, output, code)
 
 
-def gemv(x: Tensor, A: Tensor) -> Tensor:
+def gemv(x: Tensor, A: Weight) -> Tensor:
     """Computes x A^T, like ixformer's gemv: x is [K] or [1, K], and A is [N, K].
 
     It is `linear` without a bias, so x may have more rows too.
@@ -192,12 +198,12 @@ def matmul(
     return product.view(shape) if out is None else out.copy_(product.view(shape))
 
 
-def grouped_linear(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+def grouped_linear(input: Tensor, weight: Weight, offsets: Tensor) -> Tensor:
     """Multiplies each group of rows by its own weight^T, and gives [M, N].
 
     Args:
         input: [M, K], one group's rows after another's.
-        weight: [G, N, K], of the same type.
+        weight: [G, N, K], of the same type, or a QuantizedWeight.
         offsets: [G], int32 or int64, on the same device: the row before which each group ends.
             As in torch._grouped_mm, the result's rows after the last group are not initialised.
     """
@@ -210,5 +216,4 @@ def grouped_linear(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     check_shape("weight", weight, ["G", "N", x.shape[1]])
     check_tensor("offsets", offsets, INTEGERS, x)
     check_shape("offsets", offsets, [weight.shape[0]])
-    product: Tensor = torch.ops.anywarp.grouped_linear(x, weight, offsets)
-    return product
+    return _ops.call("grouped_linear", [x], [weight], offsets)

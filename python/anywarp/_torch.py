@@ -4,13 +4,16 @@ from collections.abc import Callable
 
 import torch
 
-from anywarp import _gradients
+from anywarp import _gradients, _parts
 
 call_under_node = _gradients.call_under_node
+WeightParts = _parts.WeightParts
 Tensor = torch.Tensor
 Parameter = torch.nn.Parameter
 # In the order of aw_dtype.
 dtypes = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
+float8_e4m3fn = torch.float8_e4m3fn
+uint8 = torch.uint8
 forward_ad = torch.autograd.forward_ad
 is_grad_enabled = torch.is_grad_enabled
 is_inference_mode_enabled = torch.is_inference_mode_enabled

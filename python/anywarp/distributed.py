@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anywarp import _native
+from anywarp import _native, _ops
 from anywarp._checks import FLOATS, check_kind, check_shape, check_tensor
 from anywarp._moe import _SHARED, _check_experts, _check_shared
+from anywarp._parts import Weight, WeightParts
 from anywarp._products import _linear_operands
 from anywarp._torch import is_autocasting, is_compiling
 
@@ -33,13 +34,14 @@ def _check_group(group: object) -> None:
         raise TypeError(f"group must be a ProcessGroup or None, not {type(group).__name__}")
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _is_plain(tensor: Any) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_nested
 
 
-def _plain_sums(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+def _plain_sums(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor | None:
     """The product in fp32, if the extension takes it: the full checks outlast a small product."""
-    if is_autocasting() or not (_is_plain(x) and _is_plain(weight) and weight.dim() == 2):
+    readable = _is_plain(weight) or isinstance(weight, WeightParts)
+    if is_autocasting() or not (_is_plain(x) and readable and weight.dim() == 2):
         return None
     if bias is not None and not (
         _is_plain(bias)
@@ -72,7 +74,7 @@ def _all_reduce(sums: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
 
 def linear_allreduce(
     input: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     *,
     group: "dist.ProcessGroup | None" = None,
@@ -83,8 +85,8 @@ def linear_allreduce(
 
     Args:
         input: [..., K], this rank's columns. K may differ between ranks, and be 0.
-        weight: [N, K], of the same type.
-        bias: [N], of that type or fp32. Every rank gives the whole of it.
+        weight: [N, K], of the same type, or a QuantizedWeight.
+        bias: [N], of the type of input or fp32. Every rank gives the whole of it.
         group: None for the default process group.
     """
     _check_group(group)
@@ -92,7 +94,7 @@ def linear_allreduce(
     x = input
     if sums is None:
         x, matrix, bias = _linear_operands(("input", "weight"), input, weight, bias, None)
-        sums = torch.ops.anywarp.linear(x, matrix, None, 0, torch.float32)
+        sums = _ops.call("linear", [x], [matrix], None, 0, torch.float32)
     sums = _all_reduce(sums, group)
     y: Tensor = (sums if bias is None else sums + bias).to(x.dtype)
     return y.squeeze(-1) if weight.dim() == 1 else y
@@ -121,6 +123,9 @@ def _copy(view: Tensor) -> Tensor:
 
 
 def _check_weights(w1: Tensor, w2: Tensor, shared: dict[str, Tensor | None]) -> None:
+    for name, weight in {"w1": w1, "w2": w2, **shared}.items():
+        if isinstance(weight, WeightParts):
+            raise TypeError(f"{name} is quantised, and cannot be sharded: quantise the shards")
     check_tensor("w1", w1, FLOATS)
     check_shape("w1", w1, ["E", "2I", "H"])
     _check_experts(w1, w1, w2, None)

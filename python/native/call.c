@@ -12,7 +12,11 @@ typedef struct strided {
     extent shape, strides;
 } strided;
 
+/* A packed weight is read as its bytes. */
 static int64_t element_bytes(aw_dtype dtype) {
+    if (dtype >= AW_F8_E4M3) {
+        return 1;
+    }
     return dtype == AW_I64 ? 8 : dtype == AW_F16 || dtype == AW_BF16 ? 2 : 4;
 }
 
@@ -102,16 +106,20 @@ static bool read_memory(PyObject *tensor, strided *t) {
     return read;
 }
 
-static bool read_dtype(PyObject *tensor, aw_dtype *dtype) {
+/* `quantised` is the type of a weight's values, and AW_DTYPE_NONE for any other tensor. */
+static bool read_dtype(PyObject *tensor, aw_dtype quantised, aw_dtype *dtype) {
     PyObject *object = PyObject_GetAttr(tensor, names.dtype);
-    *dtype = dtype_of(object);
+    const PyObject *holder = quantised == AW_F8_E4M3 ? torch.float8_e4m3fn : torch.uint8;
+    *dtype = quantised == AW_DTYPE_NONE ? dtype_of(object)
+             : object == holder         ? quantised
+                                        : AW_DTYPE_NONE;
     Py_XDECREF(object);
     return *dtype != AW_DTYPE_NONE;
 }
 
-static bool read_strided(call *c, PyObject *tensor, strided *t) {
+static bool read_strided_as(call *c, PyObject *tensor, aw_dtype quantised, strided *t) {
     int64_t device = 0;
-    if (!((c->dispatched || is_plain(c, tensor)) && read_dtype(tensor, &t->dtype) &&
+    if (!((c->dispatched || is_plain(c, tensor)) && read_dtype(tensor, quantised, &t->dtype) &&
           read_device(tensor, &device) && read_memory(tensor, t) &&
           take_extent(PyObject_GetAttr(tensor, names.shape), &t->shape) &&
           take_extent(call_method(tensor, names.stride), &t->strides) &&
@@ -128,6 +136,10 @@ static bool read_strided(call *c, PyObject *tensor, strided *t) {
         c->signature = mix(c->signature, (uint64_t)t->shape.sizes[d]);
     }
     return device == c->device;
+}
+
+static bool read_strided(call *c, PyObject *tensor, strided *t) {
+    return read_strided_as(c, tensor, AW_DTYPE_NONE, t);
 }
 
 /* Merges leading dimensions until `rank` are left, if their strides allow. */
@@ -164,8 +176,92 @@ bool read_tensor(call *c, PyObject *tensor, aw_tensor *view) {
     return tensor == Py_None || (read_strided(c, tensor, &t) && fold(&t, t.shape.rank, view));
 }
 
-bool read_weight(call *c, PyObject *weight, aw_tensor *view) {
-    return read_tensor(c, weight, view);
+static bool watch(call *c, PyObject *tensor, const void *data) {
+    if (!c->watches_weights) {
+        return true;
+    }
+    int64_t version = 0;
+    if (tensor != Py_None && is_false(call_method(tensor, names.is_inference))) {
+        take_integer(PyObject_GetAttr(tensor, names._version), &version);
+    }
+    c->weights_digest = mix(mix(c->weights_digest, (uintptr_t)data), (uint64_t)version);
+    return !PyErr_Occurred();
+}
+
+/* [..., N, a row's bytes] becomes [..., N, columns], dense as the library wants it. */
+static bool widen_packed(int64_t columns, aw_tensor *view) {
+    const int last = view->rank - 1;
+    const int64_t rows = view->shape[last - 1];
+    int64_t bytes = 1;
+    for (int d = last; d >= 0; d--) {
+        if (view->shape[d] > 1 && view->stride[d] != bytes) {
+            return false;
+        }
+        bytes *= view->shape[d];
+    }
+    if (aw_int4_bytes((aw_dtype)view->dtype, rows, columns) != rows * view->shape[last]) {
+        return false;
+    }
+    view->shape[last] = columns;
+    view->stride[0] = rows * columns;
+    view->stride[last - 1] = columns;
+    view->stride[last] = 1;
+    return true;
+}
+
+/* [E, 2, rows, columns] becomes gate's and up's [E, rows, columns]. */
+static bool split_scales(strided *t, aw_tensor *gate, aw_tensor *up) {
+    const int64_t apart = t->strides.sizes[1] * element_bytes(t->dtype);
+    if (!up || t->shape.sizes[1] != 2) {
+        return false;
+    }
+    t->shape.sizes[1] = 1;
+    if (!fold(t, 3, gate)) {
+        return false;
+    }
+    *up = *gate;
+    if (gate->data) {
+        up->data = (char *)gate->data + apart;
+        up->bytes = gate->bytes > apart ? gate->bytes - apart : 0;
+    }
+    return true;
+}
+
+static bool read_scales(call *c, PyObject *weight, aw_tensor *scales, aw_tensor *up_scales) {
+    PyObject *tensor = PyObject_GetAttr(weight, names._scales);
+    strided t;
+    const bool read =
+        tensor && read_strided(c, tensor, &t) && watch(c, tensor, t.data) &&
+        (t.shape.rank == 4 ? split_scales(&t, scales, up_scales) : fold(&t, t.shape.rank, scales));
+    Py_XDECREF(tensor);
+    return read;
+}
+
+static bool read_quantised(call *c, PyObject *weight, aw_tensor *view, aw_tensor *scales,
+                           aw_tensor *up_scales) {
+    int64_t code = 0;
+    int64_t columns = 0;
+    if (!(take_integer(PyObject_GetAttr(weight, names._code), &code) && code >= AW_F8_E4M3 &&
+          code <= AW_INT4_G128 &&
+          take_integer(PyObject_GetAttr(weight, names._columns), &columns))) {
+        return false;
+    }
+    PyObject *values = PyObject_GetAttr(weight, names._values);
+    strided t;
+    const bool read = values && read_strided_as(c, values, (aw_dtype)code, &t) &&
+                      watch(c, values, t.data) && t.shape.rank >= 2 && fold(&t, t.shape.rank, view);
+    Py_XDECREF(values);
+    return read && (code == AW_F8_E4M3 ? read_scales(c, weight, scales, up_scales)
+                                       : widen_packed(columns, view));
+}
+
+bool read_weight(call *c, PyObject *weight, aw_tensor *view, aw_tensor *scales,
+                 aw_tensor *up_scales) {
+    if (scales && c->first &&
+        PyType_IsSubtype(Py_TYPE(weight), (PyTypeObject *)torch.WeightParts)) {
+        return read_quantised(c, weight, view, scales, up_scales);
+    }
+    return read_tensor(c, weight, view) && watch(c, weight, view->data);
 }
 
 bool read_rows(call *c, PyObject *tensor, aw_tensor *view, extent *shape) {

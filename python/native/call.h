@@ -26,6 +26,8 @@ typedef struct call {
     aw_dtype first_dtype;
     int64_t device;
     uint64_t signature; /* a digest of the tensors' types and shapes */
+    bool watches_weights;
+    uint64_t weights_digest; /* where they lie, and how often PyTorch has seen them written */
     PyObject *results[2];
     int result_count;
     PyObject *overwritten; /* the caller's own output */
@@ -47,8 +49,10 @@ bool begin_call(call *c, PyObject *const *arguments, Py_ssize_t count, Py_ssize_
 /* None leaves the view absent. */
 bool read_tensor(call *c, PyObject *tensor, aw_tensor *view);
 
-/* Every weight matrix passes through here. */
-bool read_weight(call *c, PyObject *weight, aw_tensor *view);
+/* Every weight matrix passes through here: a tensor, or a WeightParts of _parts.py. `scales` is
+ * NULL where it cannot be quantised, and `up_scales` where it cannot be a gate and an up. */
+bool read_weight(call *c, PyObject *weight, aw_tensor *view, aw_tensor *scales,
+                 aw_tensor *up_scales);
 
 /* Reads [..., K] as [M, K], and gives its own shape too. */
 bool read_rows(call *c, PyObject *tensor, aw_tensor *view, extent *shape);

@@ -58,7 +58,8 @@ static bool read_activation(PyObject *number, int32_t *activation) {
 static bool linear(call *c, PyObject *const *given) {
     aw_linear_desc desc = AW_INIT(aw_linear_desc);
     extent shape;
-    if (!(read_rows(c, given[0], &desc.x, &shape) && read_weight(c, given[1], &desc.weight) &&
+    if (!(read_rows(c, given[0], &desc.x, &shape) &&
+          read_weight(c, given[1], &desc.weight, &desc.weight_scales, NULL) &&
           desc.weight.rank == 2 && desc.weight.shape[1] == desc.x.shape[1] &&
           read_tensor(c, given[2], &desc.bias) && read_activation(given[4], &desc.activation) &&
           autocast_spares(c, &desc.bias))) {
@@ -87,7 +88,7 @@ static bool matmul(call *c, PyObject *const *given) {
     int64_t transpose_b = 0;
     float alpha = 1;
     float beta = 0;
-    if (!(read_tensor(c, given[0], x) && read_weight(c, given[1], w) && x->rank >= 2 &&
+    if (!(read_tensor(c, given[0], x) && read_weight(c, given[1], w, NULL, NULL) && x->rank >= 2 &&
           w->rank >= 2 && read_flag(given[3], &transpose_a) && read_flag(given[4], &transpose_b) &&
           read_scale(given[5], &alpha) && read_scale(given[6], &beta) &&
           (beta == 0 || given[2] != Py_None) && autocast_spares(c, NULL))) {
@@ -112,7 +113,8 @@ static bool matmul(call *c, PyObject *const *given) {
 
 static bool grouped(call *c, PyObject *const *given) {
     aw_grouped_desc desc = AW_INIT(aw_grouped_desc);
-    if (!(read_tensor(c, given[0], &desc.x) && read_weight(c, given[1], &desc.weight) &&
+    if (!(read_tensor(c, given[0], &desc.x) &&
+          read_weight(c, given[1], &desc.weight, &desc.weight_scales, NULL) &&
           read_tensor(c, given[2], &desc.offsets) && desc.x.rank == 2 && desc.weight.rank == 3 &&
           autocast_spares(c, NULL))) {
         return false;
@@ -147,44 +149,40 @@ static bool has_expert_count(PyObject *number, const aw_experts_desc *desc) {
 static bool experts(call *c, PyObject *const *given) {
     aw_experts_desc desc = AW_INIT(aw_experts_desc);
     extent shape;
-    return read_rows(c, given[0], &desc.x, &shape) && read_weight(c, given[1], &desc.gate_up) &&
-           read_weight(c, given[2], &desc.down) && read_tensor(c, given[3], &desc.weights) &&
-           read_tensor(c, given[4], &desc.ids) && read_tensor(c, given[5], &desc.expert_map) &&
-           has_expert_count(given[6], &desc) &&
+    return read_rows(c, given[0], &desc.x, &shape) &&
+           read_weight(c, given[1], &desc.gate_up, &desc.gate_up_scales, &desc.up_scales) &&
+           read_weight(c, given[2], &desc.down, &desc.down_scales, NULL) &&
+           read_tensor(c, given[3], &desc.weights) && read_tensor(c, given[4], &desc.ids) &&
+           read_tensor(c, given[5], &desc.expert_map) && has_expert_count(given[6], &desc) &&
            add_result(c, given[7], &shape, c->first_dtype, 2, &desc.y) &&
            run_call(c, &experts_operation, &desc);
-}
-
-/* Mixes in where a weight lies, and how often PyTorch has seen it written. */
-static bool add_to_digest(PyObject *weight, const aw_tensor *view, uint64_t *digest) {
-    int64_t version = 0;
-    if (weight != Py_None && is_false(call_method(weight, names.is_inference))) {
-        take_integer(PyObject_GetAttr(weight, names._version), &version);
-    }
-    *digest = mix(mix(*digest, (uintptr_t)view->data), (uint64_t)version);
-    return !PyErr_Occurred();
 }
 
 /* The weights count as constant if the previous call found them the same: whatever wrote them then
  * lies before that call in the stream. `seen` keeps the digest from call to call. */
 static bool moe(call *c, PyObject *const *given) {
     aw_moe_desc desc = AW_INIT(aw_moe_desc);
-    aw_tensor *weights[] = {&desc.router,           &desc.gate_up,        &desc.down,
-                            &desc.shared_gate_proj, &desc.shared_up_proj, &desc.shared_down_proj,
-                            &desc.shared_gate};
+    aw_tensor *weights[][3] = {{&desc.router},
+                               {&desc.gate_up, &desc.gate_up_scales, &desc.up_scales},
+                               {&desc.down, &desc.down_scales},
+                               {&desc.shared_gate_proj, &desc.shared_gate_proj_scales},
+                               {&desc.shared_up_proj, &desc.shared_up_proj_scales},
+                               {&desc.shared_down_proj, &desc.shared_down_proj_scales},
+                               {&desc.shared_gate}};
     PyObject *seen = given[11];
     extent shape;
-    uint64_t digest = 0;
-    const bool remembers = PyByteArray_Check(seen) && PyByteArray_Size(seen) == sizeof digest;
+    const bool remembers =
+        PyByteArray_Check(seen) && PyByteArray_Size(seen) == sizeof c->weights_digest;
+    c->watches_weights = remembers;
     bool read = read_rows(c, given[0], &desc.x, &shape);
     for (size_t i = 0; read && i < sizeof weights / sizeof weights[0]; i++) {
-        read = read_weight(c, given[1 + i], weights[i]) &&
-               (!remembers || add_to_digest(given[1 + i], weights[i], &digest));
+        read = read_weight(c, given[1 + i], weights[i][0], weights[i][1], weights[i][2]);
     }
     if (!(read && read_tensor(c, given[8], &desc.expert_map) && read_count(given[9], &desc.top_k) &&
           read_flag(given[10], &desc.renormalize))) {
         return false;
     }
+    const uint64_t digest = c->weights_digest;
     desc.constant_weights =
         remembers && memcmp(PyByteArray_AsString(seen), &digest, sizeof digest) == 0;
     const bool ran = add_result(c, Py_None, &shape, c->first_dtype, 2, &desc.y) &&
@@ -194,6 +192,46 @@ static bool moe(call *c, PyObject *const *given) {
         memcpy(PyByteArray_AsString(seen), &digest, sizeof digest);
     }
     return ran;
+}
+
+static PyObject *int4_bytes(PyObject *module, PyObject *arguments) {
+    (void)module;
+    int code = 0;
+    long long rows = 0;
+    long long columns = 0;
+    return PyArg_ParseTuple(arguments, "iLL", &code, &rows, &columns)
+               ? PyLong_FromLongLong(aw_int4_bytes((aw_dtype)code, rows, columns))
+               : NULL;
+}
+
+/* Its refusals are of the caller's own tensors, by their names, and hold on every device. */
+static bool convert_int4(call *c, PyObject *const *given,
+                         aw_status (*convert)(const aw_int4_desc *)) {
+    aw_int4_desc desc = AW_INIT(aw_int4_desc);
+    aw_tensor no_scales;
+    if (!(read_count(given[0], &desc.layout) && read_tensor(c, given[1], &desc.qweight) &&
+          read_tensor(c, given[2], &desc.scales) && read_tensor(c, given[3], &desc.qzeros) &&
+          read_tensor(c, given[4], &desc.g_idx) &&
+          read_weight(c, given[5], &desc.packed, &no_scales, NULL) && c->device == CPU_DEVICE)) {
+        return false;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    const aw_status status = convert(&desc);
+    PyEval_RestoreThread(thread);
+    if (status != AW_OK) {
+        PyErr_SetString(PyExc_ValueError, aw_last_error());
+        return false;
+    }
+    c->results[c->result_count++] = Py_NewRef(Py_None);
+    return true;
+}
+
+static bool int4_pack(call *c, PyObject *const *given) {
+    return convert_int4(c, given, aw_int4_pack);
+}
+
+static bool int4_unpack(call *c, PyObject *const *given) {
+    return convert_int4(c, given, aw_int4_unpack);
 }
 
 /* A model run without torch.no_grad() is common, and the dispatcher is slow. */
@@ -217,7 +255,9 @@ static PyObject *call_under_node(PyObject *module, const char *name, PyObject *c
     X(grouped, 4, NULL) \
     X(route, 4, NULL) \
     X(experts, 9, given[7]) \
-    X(moe, 13, NULL)
+    X(moe, 13, NULL) \
+    X(int4_pack, 7, NULL) \
+    X(int4_unpack, 7, NULL)
 // clang-format on
 
 static bool is_absent(const PyObject *output) { return !output || output == Py_None; }
@@ -234,7 +274,8 @@ FUNCTIONS(DEFINE)
 
 #define LIST(name, expected, output)                                                               \
     {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL},
-static PyMethodDef functions[] = {FUNCTIONS(LIST){0}};
+static PyMethodDef functions[] = {FUNCTIONS(LIST){"int4_bytes", int4_bytes, METH_VARARGS, NULL},
+                                  {0}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "anywarp._native", .m_size = -1,
                                  .m_methods = functions};

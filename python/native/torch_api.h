@@ -13,6 +13,9 @@
 #define TORCH_OBJECTS(X)                                                                           \
     X(Tensor)                                                                                      \
     X(Parameter)                                                                                   \
+    X(WeightParts)                                                                                 \
+    X(float8_e4m3fn)                                                                               \
+    X(uint8)                                                                                       \
     X(call_under_node)                                                                             \
     X(dtypes)                                                                                      \
     X(forward_ad)                                                                                  \
@@ -27,6 +30,10 @@
     X(increment_version)
 
 #define TORCH_NAMES(X)                                                                             \
+    X(_code)                                                                                       \
+    X(_columns)                                                                                    \
+    X(_scales)                                                                                     \
+    X(_values)                                                                                     \
     X(_current_level)                                                                              \
     X(_version)                                                                                    \
     X(data_ptr)                                                                                    \

@@ -17,6 +17,7 @@ from torch import Tensor
 
 import anywarp
 from anywarp.distributed import shard_expert_parallel, shard_range, shard_tensor_parallel
+from tensors import assert_near
 
 CHECKS: dict[str, Callable[[], None]] = {}
 SHARDINGS = (shard_tensor_parallel, shard_expert_parallel)
@@ -67,6 +68,22 @@ def linear_is_rounded_once_and_has_one_bias() -> None:
                 expect_linear(y, x, weight, bias)
     x, vector = integers(3, 9), integers(9)
     expect_linear(anywarp.linear_allreduce(*own_columns(x, vector)), x, vector)
+
+
+@check
+def quantised_weights() -> None:
+    x, weight, bias = integers(5, 512), integers(24, 512), integers(24)
+    own_x, own_weight = own_columns(x, weight)
+    for form in ("fp8", "int4"):
+        shards = [anywarp.quantize(w, form) for w in weight.chunk(dist.get_world_size(), 1)]
+        whole = torch.cat([shard.dequantize(torch.float64) for shard in shards], 1)
+        expected = (x.double() @ whole.t() + bias.double()).cpu()
+        assert_near(
+            anywarp.linear_allreduce(own_x, anywarp.quantize(own_weight, form), bias), expected
+        )
+        with torch.autocast(device(), torch.bfloat16):  # which takes the operator
+            y = anywarp.linear_allreduce(own_x.float(), shards[dist.get_rank()], bias)
+        assert_near(y, expected)
 
 
 @check

@@ -7,21 +7,29 @@ from typing import Any
 from torch import Tensor, nn
 
 from anywarp import _native
+from anywarp._parts import Weight, WeightParts
 from anywarp._products import linear
 from anywarp._torch import is_compiling
+from anywarp.integrations.formats import (
+    is_fp8,
+    weight_of,
+    why_not_blocks,
+    why_not_fp8,
+    why_not_weights,
+)
 from anywarp.integrations.refusals import has_other_forward, why_not_tensors
 from anywarp.integrations.swapped import Swapped
 
 CONV1D = ("transformers.pytorch_utils", "Conv1D")
 
 
-def run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+def run_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor | None:
     """None for tensors that only PyTorch can take."""
     # The extension declines all but plain calls, in less time than the checks below take.
     if not is_compiling() and (y := _native.linear(x, weight, bias, None, 0, False)) is not None:
         return y
-    tensors = (weight, x) if bias is None else (weight, x, bias)
-    if why_not_tensors(tensors, ("weight", "input", "bias")):
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    if why_not_weights(tensors, ("input", "weight", "bias")):
         return None
     return linear(x, weight, bias)
 
@@ -30,6 +38,14 @@ class Linear(Swapped):
     def forward(self, input: Tensor) -> Tensor:
         module: Any = self
         y = run_linear(input, module.weight, module.bias)
+        return super().forward(input) if y is None else y
+
+
+class FP8Linear(Swapped):
+    def forward(self, input: Tensor) -> Tensor:
+        module: Any = self
+        weight = weight_of(self, "weight")
+        y = None if weight is None else run_linear(input, weight, module.bias)
         return super().forward(input) if y is None else y
 
 
@@ -49,11 +65,17 @@ def replacement(module: Any) -> type[Swapped] | str | None:
         ours: type[Swapped] = Conv1D
     elif kind is nn.Linear:
         ours = Linear
+    elif is_fp8(module, "FP8Linear"):
+        ours = FP8Linear
     elif isinstance(module, nn.Linear):
         return f"{kind.__name__} is a subclass of nn.Linear, and may compute something else"
     else:
         return None
     if has_other_forward(module):
         return "its forward is overridden, or its weights are offloaded"
+    if ours is FP8Linear:
+        weight = weight_of(module, "weight")
+        if isinstance(weight, WeightParts):
+            return why_not_blocks(module, "weight") or why_not_fp8(weight, "weight") or ours
     tensors = [module.weight] if module.bias is None else [module.weight, module.bias]
     return why_not_tensors(tensors, ("weight", "bias")) or ours

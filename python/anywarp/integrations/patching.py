@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from anywarp.integrations import linears, transformers_blocks
+from anywarp._rounding import check_format
+from anywarp.integrations import linears, quantized_experts, transformers_blocks
 from anywarp.integrations.swapped import Swapped, set_class, swapped_class
 
 
@@ -41,28 +42,51 @@ def _align_weights(module: nn.Module) -> None:
             weight.data = weight.data.clone()
 
 
-def patch(model: nn.Module, *, linear: bool = False) -> PatchReport:
+def _swap(module: nn.Module, linear: bool) -> str | None:
+    """Gives the reason, if it leaves a module of a kind that it could take."""
+    found = transformers_blocks.replacement(module)
+    if found is None and linear:
+        found = linears.replacement(module)
+    if found is None or isinstance(found, str):
+        return found
+    _align_weights(module)
+    set_class(module, swapped_class(found, type(module)))
+    return None
+
+
+def patch(
+    model: nn.Module, *, linear: bool = False, quantize: str | None = None, group_size: int = 128
+) -> PatchReport:
     """Runs a transformers model's MoE blocks on anywarp, router and shared expert included.
 
     The model changes in place, for inference, and keeps its own weights. With `linear`,
     its `nn.Linear` and `Conv1D` layers run on anywarp too. A module that anywarp cannot run exactly
     is left as it was, with a warning, and the report gives the reason.
+
+    `quantize`, "fp8" or "int4" in groups of `group_size`, rounds those blocks' routed experts as
+    `anywarp.quantize` does. Their 16-bit weights are dropped, and `unpatch` gives back only the
+    rounded values: load the model again for the originals.
     """
     _require_module(model)
+    if quantize is not None:
+        check_format("quantize", quantize, group_size)
     report = PatchReport()
     for name, module in model.named_modules():
-        if isinstance(module, Swapped):
+        reason = None if isinstance(module, Swapped) else _swap(module, linear)
+        if reason is not None:
+            report.left[name] = reason
+        elif isinstance(module, Swapped):
             report.patched.append(name)
-            continue
-        found = transformers_blocks.replacement(module)
-        if found is None and linear:
-            found = linears.replacement(module)
-        if isinstance(found, str):
-            report.left[name] = found
-        elif found is not None:
-            _align_weights(module)
-            set_class(module, swapped_class(found, type(module)))
-            report.patched.append(name)
+        if quantize is not None and isinstance(module, transformers_blocks.Block):
+            # New weights may lie where the old ones did.
+            module.__dict__.pop("_seen_weights", None)
+            reason = module.why_not_fused() or quantized_experts.quantize_experts(
+                module.experts, quantize, group_size
+            )
+            if reason is not None:
+                report.left[f"{name}.experts".lstrip(".")] = (
+                    f"not quantised to {quantize}: {reason}"
+                )
     if report.left:
         warnings.warn(f"anywarp.patch: {report}", stacklevel=2)
     elif not report.patched:
@@ -71,12 +95,18 @@ def patch(model: nn.Module, *, linear: bool = False) -> PatchReport:
 
 
 def unpatch(model: nn.Module) -> list[str]:
-    """Undoes `patch`, and returns the names of the modules that it restored."""
+    """Undoes `patch`, and returns the names of the modules that it restored.
+
+    Experts that it quantised get 16-bit parameters again, which hold the rounded values.
+    """
     _require_module(model)
     restored = []
     for name, module in model.named_modules():
         # A class that another library derived from ours is not ours to change.
         if isinstance(module, Swapped) and "original_class" in vars(type(module)):
+            if isinstance(module, quantized_experts.Experts):
+                quantized_experts.dequantize_experts(module)
+            module.__dict__.pop("_seen_weights", None)
             set_class(module, module.original_class)
             restored.append(name)
     return restored

@@ -10,10 +10,18 @@ from torch import Tensor, nn
 
 from anywarp import _native
 from anywarp._moe import checked_moe
+from anywarp._parts import WeightParts, format_code
 from anywarp._torch import autocast_dtype, is_autocasting, is_compiling
-from anywarp.integrations.linears import Linear
+from anywarp.integrations.formats import (
+    FP8_MODULE,
+    class_of,
+    is_fp8,
+    weight_of,
+    why_not_blocks,
+    why_not_weights,
+)
 from anywarp.integrations.refusals import has_other_forward, why_not_tensors
-from anywarp.integrations.swapped import Swapped, swapped_class
+from anywarp.integrations.swapped import Swapped
 from anywarp.integrations.transformers_experts import (
     REGISTRY_MODULE,
     is_silu,
@@ -22,7 +30,6 @@ from anywarp.integrations.transformers_experts import (
 )
 
 CAPTURE_MODULE = "transformers.utils.output_capturing"
-LINEAR_CLASSES = (nn.Linear, swapped_class(Linear, nn.Linear))
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 TENSOR_NAMES = (
     "the router's weight",
@@ -71,7 +78,10 @@ def _why_not_skip(part: nn.Module | None, name: str, is_known: bool) -> str | No
 
 
 def _why_not_projection(part: nn.Module | None, name: str) -> str | None:
-    reason = _why_not_skip(part, name, type(part) in LINEAR_CLASSES)
+    is_plain = class_of(part) is nn.Linear
+    reason = _why_not_skip(part, name, is_plain or is_fp8(part, "FP8Linear"))
+    if reason is None and not is_plain:
+        reason = why_not_blocks(part, name)
     if reason is None and part is not None and part._parameters.get("bias") is not None:
         return f"{name} has a bias"
     return reason
@@ -97,9 +107,10 @@ def _why_not_parts(block: Any, source: str) -> str | None:
     router, experts = block._modules[family.router], block._modules["experts"]
     known_router = getattr(classes, family.prefix + "TopKRouter")
     known_experts = getattr(classes, family.prefix + "Experts")
+    is_known = class_of(experts) is known_experts or is_fp8(experts, "FP8Experts")
     reason = (
         _why_not_skip(router, family.router, type(router) is known_router)
-        or _why_not_skip(experts, "experts", type(experts) is known_experts)
+        or _why_not_skip(experts, "experts", is_known)
         or why_not_formula(experts)
         or _why_not_skip(experts._modules.get("act_fn"), "experts.act_fn", is_known=True)
     )
@@ -110,25 +121,29 @@ def _why_not_parts(block: Any, source: str) -> str | None:
     return reason
 
 
-def _weights(block: Any, family: Family) -> list[Tensor]:
+def _weights(block: Any, family: Family) -> list[Any]:
     """In the order of TENSOR_NAMES."""
     parts = block._modules
-    experts = parts["experts"]._parameters
     weights = [
         parts[family.router]._parameters.get("weight"),
-        experts.get("gate_up_proj"),
-        experts.get("down_proj"),
+        weight_of(parts["experts"], "gate_up_proj"),
+        weight_of(parts["experts"], "down_proj"),
     ]
     if family.has_shared_expert:
         shared = parts["shared_expert"]._modules
-        weights += [shared[name]._parameters.get("weight") for name in PROJECTIONS]
-        weights.append(parts["shared_expert_gate"]._parameters.get("weight"))
+        weights += [weight_of(shared[name], "weight") for name in PROJECTIONS]
+        weights.append(weight_of(parts["shared_expert_gate"], "weight"))
     return weights
 
 
-def _why_not_weights(weights: list[Tensor]) -> str | None:
-    if reason := why_not_tensors(weights, TENSOR_NAMES):
+def _why_not_weights(weights: list[Any]) -> str | None:
+    if reason := why_not_weights(weights, TENSOR_NAMES):
         return reason
+    if len(weights) == len(TENSOR_NAMES):
+        if isinstance(weights[-1], WeightParts):
+            return f"{TENSOR_NAMES[-1]} is quantised"
+        if format_code(weights[3]) != format_code(weights[4]):
+            return "only one of the shared expert's gate_proj and up_proj is quantised"
     known, held = weights[0].shape[0], weights[1].shape[0]
     if known != held:
         return f"the router knows {known} experts, but the block holds {held}"
@@ -149,9 +164,7 @@ def _records_router_logits() -> bool:
     return wanted is not None and "router_logits" in wanted
 
 
-def run_fused(
-    block: Any, x: Tensor, weights: list[Tensor], top_k: int, renormalize: bool
-) -> Tensor:
+def run_fused(block: Any, x: Tensor, weights: list[Any], top_k: int, renormalize: bool) -> Tensor:
     tensors: list[Any] = [*weights, *[None] * (len(TENSOR_NAMES) - len(weights)), None]  # no map
     if not is_compiling():
         # As in anywarp.MoE, weights count as constant while they stay as the last call saw them.
@@ -166,6 +179,10 @@ class Block(Swapped):
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
         self.__dict__.pop("_seen_weights", None)  # as in anywarp.MoE
         return super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
+
+    def why_not_fused(self) -> str | None:
+        source = self.original_class.__module__
+        return _why_not_parts(self, source) or _why_not_weights(_weights(self, FAMILIES[source]))
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         source = self.original_class.__module__
@@ -189,11 +206,13 @@ class Block(Swapped):
 
 def _why_not_code(block: Any, source: str) -> str | None:
     """Libraries that speed models up often replace `forward` on transformers' own classes."""
-    files = (sys.modules[source].__file__, sys.modules[REGISTRY_MODULE].__file__)
+    wrapper = sys.modules[REGISTRY_MODULE].__file__
     for part in block.modules():
         kind = type(part)
         code = getattr(kind.forward, "__code__", None)
-        if kind.__module__ == source and (code is None or code.co_filename not in files):
+        if kind.__module__ not in (source, FP8_MODULE):
+            continue
+        if code is None or code.co_filename not in (wrapper, sys.modules[kind.__module__].__file__):
             return f"{kind.__name__}.forward is overridden"
     return "its forward is overridden" if has_other_forward(block) else None
 

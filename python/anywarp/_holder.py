@@ -1,0 +1,61 @@
+"""Lets a module's QuantizedWeight attributes move, save and load as its parameters do."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anywarp._quantized import QuantizedWeight, from_state, state_keys
+
+
+class HoldsQuantized(torch.nn.Module):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, QuantizedWeight):
+            self._parameters.pop(name, None)
+        super().__setattr__(name, value)
+
+    def _quantized(self) -> dict[str, QuantizedWeight]:
+        return {name: w for name, w in vars(self).items() if isinstance(w, QuantizedWeight)}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **keywords: Any) -> Any:
+        """They follow the device alone: `.half()` would round their scales."""
+        for name, weight in self._quantized().items():
+            device = fn(torch.empty(0, device=weight.device)).device
+            setattr(self, name, weight.to(device))
+        return super()._apply(fn, *arguments, **keywords)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, weight in self._quantized().items():
+            destination.update({f"{prefix}{name}.{k}": t for k, t in weight.state_dict().items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        rest = dict(state_dict)
+        for name, weight in self._quantized().items():
+            keys = {key: f"{prefix}{name}.{key}" for key in state_keys(weight)}
+            state = {key: rest.pop(full) for key, full in keys.items() if full in rest}
+            missing.extend(full for key, full in keys.items() if key not in state)
+            if len(state) < len(keys):
+                continue
+            try:
+                loaded = from_state(state, weight.group_size)
+                if loaded.shape != weight.shape:
+                    raise ValueError(f"its shape is {list(loaded.shape)}, not {list(weight.shape)}")
+            except (TypeError, ValueError) as error:
+                errors.append(f"cannot load {prefix}{name}: {error}")
+                continue
+            if metadata.get("assign_to_params_buffers"):
+                setattr(self, name, loaded)
+            else:
+                weight._overwrite(loaded)
+        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, unexpected, errors)

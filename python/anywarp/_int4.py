@@ -1,0 +1,113 @@
+"""Checkpoints' int4 tensors to the library's packed bytes and back, a matrix at a time."""
+
+import torch
+from torch import Tensor
+
+from anywarp import _native
+from anywarp._checks import HALVES, INTEGERS, check_kind, check_matrices, check_shape, check_tensor
+from anywarp._parts import INT4, WeightParts, aligned, count_parts
+
+# As aw_int4_layout numbers them.
+LAYOUTS = {"gptq": 1, "gptq_v2": 2, "awq": 3}
+WORD_NUMBERS = 8
+
+
+def check_group_size(group_size: int) -> None:
+    check_kind("group_size", group_size, (int,))
+    if group_size not in INT4:
+        raise ValueError(f"group_size is {group_size}, but must be 32, 64 or 128")
+
+
+def check_packable(name: str, rows: int) -> None:
+    if rows % WORD_NUMBERS != 0:
+        raise ValueError(f"{name} has {rows} output features, but int4 needs a multiple of 8")
+
+
+def matrices_of(tensor: Tensor) -> Tensor:
+    return tensor[None] if tensor.dim() == 2 else tensor
+
+
+def _on_host(tensor: Tensor | None, index: int | tuple[()]) -> Tensor | None:
+    return None if tensor is None else aligned(tensor[index].detach().resolve_neg().cpu())
+
+
+def _indices(stack: Tensor) -> list[int | tuple[()]]:
+    return [()] if stack.dim() == 2 else list(range(len(stack)))
+
+
+def pack(
+    layout: str,
+    qweight: Tensor,
+    scales: Tensor,
+    qzeros: Tensor | None,
+    g_idx: Tensor | None,
+    group_size: int,
+    columns: int | None = None,
+) -> WeightParts:
+    """The result is on qweight's device. `columns` is K where a word may be partly filled."""
+    check_group_size(group_size)
+    check_matrices("qweight", qweight, (torch.int32,))
+    *stack, words, rows = qweight.shape
+    if g_idx is not None:
+        check_tensor("g_idx", g_idx, INTEGERS)
+        check_shape("g_idx", g_idx, [*stack, "K"])
+        columns = g_idx.shape[-1]
+        if count_parts(columns, WORD_NUMBERS) != words:
+            raise ValueError(f"g_idx has {columns} columns, but a 4-bit qweight has {words} * 8")
+    if layout == "awq":
+        rows, columns = rows * WORD_NUMBERS, words
+    columns = columns or words * WORD_NUMBERS
+    check_packable("qweight", rows)
+    groups = count_parts(columns, group_size)
+    check_tensor("scales", scales, HALVES)
+    check_shape("scales", scales, [*stack, groups, rows])
+    if qzeros is not None or layout == "awq":
+        check_tensor("qzeros", qzeros, (torch.int32,))
+    if qzeros is not None:
+        check_shape("qzeros", qzeros, [*stack, groups, rows // WORD_NUMBERS])
+
+    code = INT4[group_size]
+    row_bytes = _native.int4_bytes(code, rows, columns) // rows
+    values = qweight.new_empty((*stack, rows, row_bytes), dtype=torch.uint8)
+    for index in _indices(qweight):
+        packed = values[index] if values.is_cpu else torch.empty_like(values[index], device="cpu")
+        tensors = [_on_host(tensor, index) for tensor in (qweight, scales, qzeros, g_idx)]
+        parts = WeightParts(packed, None, code, columns)
+        _native.int4_pack(LAYOUTS[layout], *tensors, parts, True)
+        values[index] = packed
+    return WeightParts(values, None, code, columns)
+
+
+def unpack(weight: WeightParts, group_size: int, scale_dtype: torch.dtype) -> dict[str, Tensor]:
+    """In the gptq_v2 format, on the CPU."""
+    *stack, rows, columns = weight.shape
+    groups = count_parts(columns, group_size)
+    forms = {
+        "qweight": (count_parts(columns, WORD_NUMBERS), rows, torch.int32),
+        "scales": (groups, rows, scale_dtype),
+        "qzeros": (groups, rows // WORD_NUMBERS, torch.int32),
+    }
+    tensors = {
+        name: torch.empty((*stack, height, width), dtype=dtype, device="cpu")
+        for name, (height, width, dtype) in forms.items()
+    }
+    for index in _indices(weight._values):
+        parts = WeightParts(weight._values[index].cpu(), None, weight._code, columns)
+        outputs = [tensor[index] for tensor in tensors.values()]
+        _native.int4_unpack(LAYOUTS["gptq_v2"], *outputs, None, parts, True)
+    if columns % WORD_NUMBERS != 0:  # nothing else would give K
+        order = torch.arange(columns, dtype=torch.int32, device="cpu") // group_size
+        tensors["g_idx"] = order.repeat(*stack, 1)
+    return tensors
+
+
+def words_of(numbers: Tensor) -> Tensor:
+    """Packs the last dimension, a multiple of 8, with the first number lowest."""
+    numbers = numbers.to(torch.uint8)
+    pairs = numbers[:, 0::2] | numbers[:, 1::2] << 4
+    return pairs.flatten().view(torch.int32).view(len(numbers), -1)
+
+
+def numbers_of(words: Tensor) -> Tensor:
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
+    return (words[..., None] >> shifts & 15).flatten(-2)

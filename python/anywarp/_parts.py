@@ -1,0 +1,59 @@
+"""A quantised weight as the extension reads it, and as operators take it."""
+
+import torch
+from torch import Tensor
+
+# As aw_dtype numbers them: FP8, and int4 by its group size.
+FP8 = 6
+INT4 = {32: 7, 64: 8, 128: 9}
+BLOCK = 128  # rows and columns that share an FP8 scale
+
+
+class WeightParts:
+    """Matrices [N, K] or [E, N, K], unchecked.
+
+    FP8 values have that shape. Their scales have one more dimension, [..., 2, rows, columns], where
+    gate and up were quantised apart and a block would straddle them. int4 values are the packed
+    bytes, [..., N, a row's share], and hold their own scales.
+    """
+
+    def __init__(self, values: Tensor, scales: Tensor | None, code: int, columns: int) -> None:
+        self._values = values
+        self._scales = scales
+        self._code = code
+        self._columns = columns
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([*self._values.shape[:-1], self._columns])
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    def dim(self) -> int:
+        return self._values.dim()
+
+    def _has_halves(self) -> bool:
+        return self._scales is not None and self._scales.dim() > self._values.dim()
+
+
+Weight = Tensor | WeightParts
+
+
+def format_code(weight: Weight) -> int:
+    """0 for a tensor."""
+    return weight._code if isinstance(weight, WeightParts) else 0
+
+
+def count_parts(size: int, part: int) -> int:
+    return (size + part - 1) // part
+
+
+def scales_shape(values: Tensor) -> list[int]:
+    return [*values.shape[:-2], *(count_parts(size, BLOCK) for size in values.shape[-2:])]
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """A tensor that is mapped from an older safetensors file can begin at any byte."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() != 0 else tensor

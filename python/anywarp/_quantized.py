@@ -1,0 +1,251 @@
+"""`QuantizedWeight`: FP8 and int4 matrices, from checkpoints and back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anywarp import _int4
+from anywarp._checks import FLOATS, check_fp8, check_kind
+from anywarp._parts import BLOCK, FP8, INT4, WeightParts
+
+_GROUP_SIZES = {code: size for size, code in INT4.items()}
+
+
+class QuantizedWeight(WeightParts):
+    """A matrix [N, K], or a stack [E, N, K], that the functions take in place of a weight.
+
+    Make one with `from_fp8`, `from_gptq`, `from_awq` or `anywarp.quantize`. It multiplies bf16 or
+    fp16 inputs, and the result is that of the exact dequantised weights.
+    """
+
+    def __init__(self, parts: WeightParts, scale_dtype: torch.dtype) -> None:
+        if not isinstance(parts, WeightParts):
+            raise TypeError("make a QuantizedWeight with from_fp8, from_gptq, from_awq or quantize")
+        super().__init__(parts._values, parts._scales, parts._code, parts._columns)
+        self._scale_dtype = scale_dtype
+
+    @staticmethod
+    def from_fp8(weight: Tensor, weight_scale_inv: Tensor) -> QuantizedWeight:
+        """Uses both tensors where they lie. A weight is the stored number times its block's scale.
+
+        Args:
+            weight: [N, K] or [E, N, K], in torch.float8_e4m3fn, with contiguous rows.
+            weight_scale_inv: [ceil(N / 128), ceil(K / 128)] for each matrix, floating.
+        """
+        check_fp8(("weight", "weight_scale_inv"), weight, weight_scale_inv)
+        parts = WeightParts(weight.detach(), weight_scale_inv.detach(), FP8, weight.shape[-1])
+        return QuantizedWeight(parts, weight_scale_inv.dtype)
+
+    @staticmethod
+    def from_gptq(
+        qweight: Tensor,
+        scales: Tensor,
+        qzeros: Tensor | None,
+        g_idx: Tensor | None = None,
+        *,
+        group_size: int,
+        checkpoint_format: str = "gptq",
+    ) -> QuantizedWeight:
+        """Repacks a 4-bit GPTQ matrix, onto qweight's device. A stack has a leading E throughout.
+
+        Args:
+            qweight: [K / 8, N], int32.
+            scales: [ceil(K / group_size), N], fp16 or bf16.
+            qzeros: [ceil(K / group_size), N / 8], int32. None makes every zero point 8.
+            g_idx: [K]. Give it if the checkpoint has one: activation order is then refused, and
+                would otherwise be misread.
+            group_size: 32, 64 or 128.
+            checkpoint_format: "gptq", which stores each zero point less one, or "gptq_v2".
+        """
+        if checkpoint_format not in ("gptq", "gptq_v2"):
+            raise ValueError(
+                f"checkpoint_format is {checkpoint_format!r}, but must be 'gptq' or 'gptq_v2'"
+            )
+        parts = _int4.pack(checkpoint_format, qweight, scales, qzeros, g_idx, group_size)
+        return QuantizedWeight(parts, scales.dtype)
+
+    @staticmethod
+    def from_awq(
+        qweight: Tensor, scales: Tensor, qzeros: Tensor, *, group_size: int
+    ) -> QuantizedWeight:
+        """Repacks a 4-bit matrix of AWQ's "gemm" version, as from_gptq. qweight is [K, N / 8]."""
+        parts = _int4.pack("awq", qweight, scales, qzeros, None, group_size)
+        return QuantizedWeight(parts, scales.dtype)
+
+    @staticmethod
+    def cat(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
+        """Copies their rows into one, as w1 wants gate's and then up's."""
+        _check_alike(weights, but_for_rows=True)
+        if any(weight._has_halves() for weight in weights):
+            raise ValueError("weights holds an FP8 gate and up that are joined already")
+        values = _join(torch.cat, [weight._values for weight in weights], -2)
+        scales = [weight._scales for weight in weights if weight._scales is not None]
+        rows = [weight.shape[-2] for weight in weights]
+        if not scales:
+            return weights[0]._with(values, None)
+        if all(count % BLOCK == 0 for count in rows[:-1]):
+            return weights[0]._with(values, torch.cat(scales, -2))
+        if rows != rows[:1] * 2:
+            raise ValueError(
+                f"weights have {rows} rows, but FP8 ones join only at multiples of 128, or as a "
+                "gate and an up of one size"
+            )
+        return weights[0]._with(values, torch.stack(scales, -3))
+
+    @staticmethod
+    def stack(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
+        """Copies matrices [N, K] into one [E, N, K]."""
+        _check_alike(weights, but_for_rows=False)
+        if weights[0].dim() != 2:
+            raise ValueError(f"weights[0] has shape {list(weights[0].shape)}, but must have [N, K]")
+        if len({weight._has_halves() for weight in weights}) > 1:
+            raise ValueError("weights mixes FP8 matrices that were quantised whole and in halves")
+        values = _join(torch.stack, [weight._values for weight in weights], 0)
+        scales = [weight._scales for weight in weights if weight._scales is not None]
+        return weights[0]._with(values, torch.stack(scales) if scales else None)
+
+    @property
+    def format(self) -> str:
+        """Either "fp8" or "int4"."""
+        return "fp8" if self._code == FP8 else "int4"
+
+    @property
+    def group_size(self) -> int:
+        """The columns that share a scale."""
+        return _GROUP_SIZES.get(self._code, BLOCK)
+
+    @property
+    def nbytes(self) -> int:
+        return self._values.nbytes + (0 if self._scales is None else self._scales.nbytes)
+
+    def __getitem__(self, index: int | slice) -> QuantizedWeight:
+        """A view of one matrix of a stack, or of a run of them."""
+        if self.dim() != 3:
+            raise IndexError("only a stack of quantised matrices can be indexed")
+        check_kind("index", index, (int, slice))
+        if isinstance(index, bool) or (isinstance(index, slice) and index.step not in (None, 1)):
+            raise IndexError(f"index is {index}, but must be a number or a slice without a step")
+        return self._with(
+            self._values[index], None if self._scales is None else self._scales[index]
+        )
+
+    def to(self, device: torch.device | str | int) -> QuantizedWeight:
+        """The same weight on that device."""
+        check_kind("device", device, (torch.device, str, int))
+        values = self._values.to(device)
+        if values is self._values:
+            return self
+        return self._with(values, None if self._scales is None else self._scales.to(device))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The weights as a tensor, for checking. They are exact in float64."""
+        if dtype not in (*FLOATS, torch.float64):
+            raise TypeError(f"dtype is {dtype}, but must be a floating type of 16 bits or more")
+        if self.dim() == 2:
+            return self._dequantize_matrix(torch.promote_types(dtype, torch.float32)).to(dtype)
+        result = torch.empty(self.shape, dtype=dtype, device=self.device)
+        for index in range(len(result)):
+            result[index] = self[index].dequantize(dtype)
+        return result
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The tensors to store: from_fp8's, or from_gptq's in the "gptq_v2" format, on the CPU."""
+        if self._scales is None:
+            return _int4.unpack(self, self.group_size, self._scale_dtype)
+        if not self._has_halves():
+            return {"weight": self._values, "weight_scale_inv": self._scales}
+        gate, up = self._scales.unbind(-3)
+        return {"weight": self._values, "gate_scale_inv": gate, "up_scale_inv": up}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The packed bytes suit only this build. The empty tensor lets torch.load map the device.
+        return _restore, (self.state_dict(), self.group_size, torch.empty(0, device=self.device))
+
+    def __copy__(self) -> QuantizedWeight:
+        return self._with(self._values, self._scales)
+
+    def __deepcopy__(self, memo: object) -> QuantizedWeight:
+        scales = None if self._scales is None else self._scales.clone()
+        return self._with(self._values.clone(), scales)
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight({_kind(self)}, shape={list(self.shape)}, device={self.device})"
+
+    def _with(self, values: Tensor, scales: Tensor | None) -> QuantizedWeight:
+        parts = WeightParts(values, scales, self._code, self._columns)
+        return QuantizedWeight(parts, self._scale_dtype)
+
+    def _overwrite(self, other: QuantizedWeight) -> None:
+        """With a weight of the same form, at the same addresses."""
+        self._values.copy_(other._values)
+        if self._scales is not None and other._scales is not None:
+            self._scales.copy_(other._scales)
+        else:
+            self._scale_dtype = other._scale_dtype
+
+    def _dequantize_matrix(self, dtype: torch.dtype) -> Tensor:
+        rows, columns = self.shape
+        if self._scales is None:
+            stored = {key: tensor.to(self.device) for key, tensor in self.state_dict().items()}
+            zeros, scales = (
+                tensor.T.repeat_interleave(self.group_size, 1)[:, :columns]
+                for tensor in (_int4.numbers_of(stored["qzeros"]), stored["scales"].to(dtype))
+            )
+            return (_int4.numbers_of(stored["qweight"].T)[:, :columns] - zeros) * scales
+        halves = _int4.matrices_of(self._scales).to(dtype)
+        spread = halves.repeat_interleave(BLOCK, 1)[:, : rows // len(halves)].flatten(0, 1)
+        return self._values.to(dtype) * spread.repeat_interleave(BLOCK, 1)[:, :columns]
+
+
+def _kind(weight: QuantizedWeight) -> str:
+    name = "fp8" if weight.format == "fp8" else f"int4 in groups of {weight.group_size}"
+    return f"{name} with {weight._scale_dtype} scales"
+
+
+def _check_alike(weights: Sequence[QuantizedWeight], but_for_rows: bool) -> None:
+    check_kind("weights", weights, (list, tuple))
+    if not weights:
+        raise ValueError("weights is empty")
+    forms = []
+    for index, weight in enumerate(weights):
+        check_kind(f"weights[{index}]", weight, (QuantizedWeight,))
+        shape = [*weight.shape[:-2], "N" if but_for_rows else weight.shape[-2], weight.shape[-1]]
+        forms.append(f"[{', '.join(map(str, shape))}] {_kind(weight)} on {weight.device}")
+        if forms[-1] != forms[0]:
+            raise ValueError(f"weights[{index}] is {forms[-1]}, but weights[0] is {forms[0]}")
+
+
+def _join(join: Any, values: list[Tensor], dim: int) -> Tensor:
+    """As bytes, since older versions of PyTorch do little with FP8."""
+    joined: Tensor = join([tensor.view(torch.uint8) for tensor in values], dim)
+    return joined.contiguous().view(values[0].dtype)
+
+
+def from_state(state: Mapping[str, Tensor], group_size: int) -> QuantizedWeight:
+    """Undoes `state_dict`."""
+    if "qweight" in state:
+        return QuantizedWeight.from_gptq(
+            **state, group_size=group_size, checkpoint_format="gptq_v2"
+        )
+    if "weight_scale_inv" in state:
+        return QuantizedWeight.from_fp8(**state)
+    halves = zip(state["weight"].chunk(2, -2), (state["gate_scale_inv"], state["up_scale_inv"]))
+    return QuantizedWeight.cat([QuantizedWeight.from_fp8(*half) for half in halves])
+
+
+def state_keys(weight: QuantizedWeight) -> tuple[str, ...]:
+    """Those of `state_dict`, without the work."""
+    if weight._scales is None:
+        partial_word = weight.shape[-1] % _int4.WORD_NUMBERS != 0
+        return ("qweight", "scales", "qzeros", *["g_idx"] * partial_word)
+    if weight._has_halves():
+        return ("weight", "gate_scale_inv", "up_scale_inv")
+    return ("weight", "weight_scale_inv")
+
+
+def _restore(state: Mapping[str, Tensor], group_size: int, place: Tensor) -> QuantizedWeight:
+    return from_state(state, group_size).to(place.device)

@@ -1,0 +1,90 @@
+"""`anywarp.quantize`: rounding to nearest, a matrix at a time, on the weight's device."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from anywarp import _int4
+from anywarp._checks import FLOATS, check_matrices
+from anywarp._parts import BLOCK, count_parts
+from anywarp._quantized import QuantizedWeight
+
+_LARGEST_FP8 = 448
+_LARGEST_INT4 = 15
+# No scale is 0 or subnormal, so dividing by one is safe.
+_LEAST_SCALE = torch.finfo(torch.float32).tiny
+
+
+def check_format(name: str, format: object, group_size: int) -> None:
+    if format not in ("fp8", "int4"):
+        raise ValueError(f"{name} is {format!r}, but must be 'fp8' or 'int4'")
+    if format == "int4":
+        _int4.check_group_size(group_size)
+    elif group_size != BLOCK:
+        raise ValueError(f"group_size is {group_size}, but FP8 has blocks of 128 x 128")
+
+
+def _check_finite(scales: Tensor) -> None:
+    if not scales.isfinite().all():
+        raise ValueError("weight holds a NaN or an infinity, which would spoil its whole group")
+
+
+def _to_fp8(matrix: Tensor) -> QuantizedWeight:
+    rows, columns = matrix.shape
+    padded = pad(matrix.float(), (0, -columns % BLOCK, 0, -rows % BLOCK))
+    blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
+    scales = (blocks.abs().amax((1, 3)) / _LARGEST_FP8).clamp(min=_LEAST_SCALE)
+    _check_finite(scales)
+    # PyTorch's conversion gives NaN for what is too large.
+    numbers = (blocks / scales[:, None, :, None]).clamp_(-_LARGEST_FP8, _LARGEST_FP8)
+    values = numbers.reshape(padded.shape)[:rows, :columns].contiguous().to(torch.float8_e4m3fn)
+    return QuantizedWeight.from_fp8(values, scales)
+
+
+def _to_int4(matrix: Tensor, group_size: int) -> QuantizedWeight:
+    columns = matrix.shape[1]
+    groups = pad(matrix.float(), (0, -columns % group_size)).unflatten(1, (-1, group_size))
+    low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+    # bf16 has the range of every type. A scale is rounded up, so that 15 steps span its group.
+    step = high / _LARGEST_INT4 - low / _LARGEST_INT4
+    scales = (step * (1 + 2**-8)).clamp(min=_LEAST_SCALE).bfloat16()
+    _check_finite(scales)
+    zeros = (-low / scales).round()
+    numbers = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, _LARGEST_INT4)
+    words = _int4.words_of(numbers.flatten(1))[:, : count_parts(columns, _int4.WORD_NUMBERS)]
+    qweight, qzeros = words.T.contiguous(), _int4.words_of(zeros.T)
+    parts = _int4.pack("gptq_v2", qweight, scales.T, qzeros, None, group_size, columns)
+    return QuantizedWeight(parts, scales.dtype)
+
+
+def _round(matrix: Tensor, format: str, group_size: int) -> QuantizedWeight:
+    return _to_fp8(matrix) if format == "fp8" else _to_int4(matrix, group_size)
+
+
+def _room_for(count: int, matrix: QuantizedWeight) -> QuantizedWeight:
+    values, scales = matrix._values, matrix._scales
+    scales = None if scales is None else scales.new_empty((count, *scales.shape))
+    return matrix._with(values.new_empty((count, *values.shape)), scales)
+
+
+def quantize(weight: Tensor, format: str, *, group_size: int = 128) -> QuantizedWeight:
+    """Rounds to nearest, without calibration. It is for trying a format: GPTQ and AWQ lose less.
+
+    Args:
+        weight: [N, K] or [E, N, K], in bf16, fp16 or fp32. It is left as it is.
+        format: "fp8", with a scale for each 128 x 128 block; or "int4", with a scale and a zero
+            point for each group, which needs N to be a multiple of 8.
+        group_size: for int4, 32, 64 or 128.
+    """
+    check_matrices("weight", weight, FLOATS)
+    check_format("format", format, group_size)
+    if format == "int4":
+        _int4.check_packable("weight", weight.shape[-2])
+    weight = weight.detach()
+    if weight.dim() == 2:
+        return _round(weight, format, group_size)
+    first = _round(weight[0], format, group_size)
+    stack = _room_for(len(weight), first)
+    for index in range(len(weight)):
+        stack[index]._overwrite(_round(weight[index], format, group_size) if index else first)
+    return stack

@@ -1,0 +1,78 @@
+"""Quantised weights in a transformers model: its own FP8 modules, and those of `patch`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from anywarp._checks import FLOATS, HALVES
+from anywarp._parts import BLOCK, FP8, Weight, WeightParts, scales_shape
+from anywarp.integrations.refusals import PLAIN_TENSORS, why_not_tensors
+from anywarp.integrations.swapped import Swapped
+
+FP8_MODULE = "transformers.integrations.finegrained_fp8"
+
+
+def class_of(module: object) -> type:
+    """The class that it had before `patch`."""
+    return type(module).__bases__[-1] if isinstance(module, Swapped) else type(module)
+
+
+def is_fp8(module: object, name: str) -> bool:
+    kind = class_of(module)
+    return kind.__name__ == name and kind.__module__ == FP8_MODULE
+
+
+def weight_of(module: nn.Module, name: str) -> Any:
+    """A parameter, with its scales if it is FP8; a quantised weight; or None."""
+    weight = module._parameters.get(name)
+    if weight is None:
+        held = module.__dict__.get(name)
+        return held if isinstance(held, WeightParts) else None
+    scales = module._parameters.get(name + "_scale_inv")
+    if scales is None or weight.dtype != torch.float8_e4m3fn:
+        return weight
+    return WeightParts(weight, scales, FP8, weight.shape[-1])
+
+
+def why_not_blocks(module: Any, name: str) -> str | None:
+    """Of one of transformers' FP8 modules."""
+    size = module.block_size
+    if size is None or tuple(size) != (BLOCK, BLOCK):
+        return f"{name} has FP8 blocks of {size}, not of 128 x 128"
+    return None
+
+
+def why_not_fp8(weight: WeightParts, name: str) -> str | None:
+    values, scales = weight._values, weight._scales
+    if scales is None:
+        return None
+    for tensor in (values, scales):
+        if type(tensor) not in PLAIN_TENSORS:
+            return f"{name} is a {type(tensor).__name__}, as sharded tensors are"
+    if scales.dtype not in FLOATS:
+        return f"{name} has {scales.dtype} scales, not fp32, bf16 or fp16"
+    if list(scales.shape) != scales_shape(values) or scales.device != values.device:
+        return f"{name} lacks a scale beside it for each 128 x 128 block"
+    return None if values.stride(-1) == 1 else f"{name} is FP8 with rows that are not contiguous"
+
+
+def why_not_weights(weights: Sequence[Weight | None], names: Sequence[str]) -> str | None:
+    """As why_not_tensors, but all after the first may be quantised."""
+    first: Any = weights[0]
+    plain: list[Any] = [first if isinstance(w, WeightParts) else w for w in weights]
+    if reason := why_not_tensors(plain, names):
+        return reason
+    for weight, name in zip(weights, names):
+        if not isinstance(weight, WeightParts):
+            continue
+        if first.dtype not in HALVES:
+            return f"{name} is quantised, which needs bf16 or fp16, but {names[0]} is {first.dtype}"
+        if weight.device != first.device:
+            return f"{name} is on {weight.device}, but {names[0]} is on {first.device}"
+        if reason := why_not_fp8(weight, name):
+            return reason
+    return None
