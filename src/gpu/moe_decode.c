@@ -97,7 +97,10 @@ static int64_t feature_sets(const aw_problem *problem) {
 
 /* The weights in a lane's load of sixteen bytes. */
 static int64_t piece_columns(aw_dtype weights) {
-    return AW_IS_INT4(weights) ? AW_UNIT_COLUMNS : 16 / aw_dtype_bytes(weights);
+    if (AW_IS_INT4(weights)) {
+        return AW_UNIT_COLUMNS;
+    }
+    return weights == AW_F8_E4M3 ? 16 : (weights == AW_F32 ? 4 : 8);
 }
 
 static bool has_whole_pieces(aw_view weights, int64_t columns) {
