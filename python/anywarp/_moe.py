@@ -20,7 +20,7 @@ from anywarp._checks import (
     check_weight,
 )
 from anywarp._holder import HoldsQuantized
-from anywarp._parts import BLOCK, FP8, Weight, WeightParts, format_code
+from anywarp._parts import BLOCK, FP8, INT4, Weight, WeightParts, format_code
 from anywarp._torch import autocast_dtype, is_compiling
 
 _SHARED = ("shared_gate_proj", "shared_up_proj", "shared_down_proj")
@@ -46,6 +46,8 @@ def _check_experts(x: Tensor, w1: Weight, w2: Weight, expert_map: Tensor | None)
     check_shape("w1", w1, ["E", "2I", x.shape[-1]])
     if w1.shape[1] % 2 != 0:
         raise ValueError(f"w1 has {w1.shape[1]} rows, but needs as many gate rows as up rows")
+    if format_code(w1) in INT4.values() and w1.shape[1] % 16 != 0:
+        raise ValueError(f"w1 has {w1.shape[1] // 2} gate rows, but int4 needs a multiple of 8")
     check_shape("w2", w2, [w1.shape[0], x.shape[-1], w1.shape[1] // 2])
     if expert_map is None:
         return w1.shape[0]

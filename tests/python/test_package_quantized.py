@@ -424,6 +424,7 @@ def wrong_calls() -> dict[str, tuple[type[Exception], Callable[[], object]]]:
         "weight joins two FP8 matrices": lambda: anywarp.linear(x, new.cat([fp8, fp8])),
         "weights have [16, 16, 16] rows": lambda: new.cat([fp8] * 3),
         "weights[1] is [16, 64] int4 in groups of 32": lambda: new.stack([fp8, int4]),
+        "w1 has 12 gate rows": lambda: moe(w1=rounded(normal(6, 24, 64), "g32")),
         "weights is empty": lambda: new.cat([]),
         "block_shape is None": lambda: vllm(block_shape=None),
         "block_shape is [1, 128]": lambda: vllm(block_shape=[1, 128]),

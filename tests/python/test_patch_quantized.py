@@ -175,9 +175,11 @@ def test_experts_that_cannot_be_quantised_keep_their_weights() -> None:
     spoiled = model_of()
     for block in blocks_of(spoiled):
         block.experts.down_proj.data[-1, -1, -1] = torch.nan
+    narrow, short = RAGGED._replace(hidden=48, width=12), RAGGED._replace(width=16)
     models = {
         "need a model in bf16 or fp16": model_and_reference("mixtral")[0],
-        "has 54 output features": model_and_reference("mixtral", RAGGED, torch.bfloat16)[0],
+        "has 12 output features": model_and_reference("mixtral", narrow, torch.bfloat16)[0],
+        "has 44 output features": model_and_reference("mixtral", short, torch.bfloat16)[0],
         "down_proj cannot be quantised: weight holds a NaN": spoiled,
     }
     for reason, model in models.items():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from anywarp._checks import HALVES
 from anywarp._holder import HoldsQuantized
+from anywarp._int4 import check_packable
 from anywarp._parts import WeightParts
 from anywarp._quantized import QuantizedWeight
 from anywarp._rounding import quantize
@@ -46,6 +47,8 @@ def quantize_experts(experts: Any, format: str, group_size: int) -> str | None:
         if weight.dtype not in HALVES:
             return f"they are {weight.dtype}, and quantised weights need a model in bf16 or fp16"
         try:
+            if format == "int4":
+                check_packable("gate_proj", weights[1].shape[-1])
             rounded[name] = quantize(weight, format, group_size=group_size)
         except ValueError as error:
             return f"{name} cannot be quantised: {error}"
