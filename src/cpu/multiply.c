@@ -4,15 +4,16 @@
 
 #include <string.h>
 
-/* From about here on, turning the weights into panels costs less than it saves. */
-enum { DOTS_ROWS = 20, COLUMNS_ROWS = 6 };
+/* From about here on, turning the weights into panels costs less than it saves. Int4 is
+ * turned while it is packed, which costs little. */
+enum { DOTS_ROWS = 20, INT4_DOTS_ROWS = 3, COLUMNS_ROWS = 6 };
 
 aw_method aw_method_for(const aw_loops *loops, aw_matrices_view weights, double rows) {
     if (loops->general && (weights.dtype != AW_BF16 || weights.column_stride != 1)) {
         loops = loops->general;
     }
     const bool dense_rows = weights.column_stride == 1 || AW_IS_QUANTISED(weights.dtype);
-    if (dense_rows && rows <= DOTS_ROWS) {
+    if (dense_rows && rows <= (AW_IS_INT4(weights.dtype) ? INT4_DOTS_ROWS : DOTS_ROWS)) {
         return (aw_method){loops, loops->dots, false, AW_STREAMED_ROWS};
     }
     if (!dense_rows && weights.row_stride == 1 && rows <= COLUMNS_ROWS) {

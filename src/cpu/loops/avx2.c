@@ -1,4 +1,5 @@
 /* The loops on AVX2, FMA and F16C. */
+#include "cpu/loops/flat.h"
 #include "cpu/loops/loops.h"
 
 #ifdef __AVX2__
@@ -7,7 +8,7 @@
 typedef __m256 vector;
 typedef __m128 quad;
 
-enum { LANES = 8, REGISTERS = 16, DOT_ROWS = 6, QUANTISED_ROWS = 5, PANEL_ROWS = 6 };
+enum { LANES = 8, REGISTERS = 16, DOT_ROWS = 6, PANEL_ROWS = 6 };
 
 /* Given the intrinsic, gcc moves sums between registers, and then runs out of them. */
 static inline vector multiply_add(vector sum, vector a, vector b) {
@@ -44,47 +45,54 @@ static inline void split_f16(vector words, vector halves[2]) {
     halves[1] = _mm256_cvtph_ps(low_halves(_mm256_srli_epi32((__m256i)words, 16)));
 }
 
-#include "cpu/loops/fp8.h"
-
-static inline vector widen_fp8(const char *unit, int part) {
-    const __m128i bytes = _mm_loadu_si128((const __m128i *)unit + part / 2);
-    const __m256i halves = (__m256i)fp8_to_f16((fp16_values)_mm256_cvtepi8_epi16(bytes));
-    return _mm256_cvtph_ps(part % 2 ? _mm256_extracti128_si256(halves, 1)
-                                    : _mm256_castsi256_si128(halves));
+static inline vector extend_bytes(const char *from) {
+    return (vector)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
 }
 
 /* Under the exponent of 2^(23 - 4 i), the bits of nibble i count in ones where they lie. So a mask
- * gives that power plus q, and a zero point is the same four powers plus z. */
-typedef const vector *zero_point;
+ * gives that power plus q, from which the power plus z is taken. */
+typedef const struct nibble {
+    __v8si mask;
+    vector offset;
+} * zero_point;
 
 #define EIGHT_TIMES(v)                                                                             \
     { v, v, v, v, v, v, v, v }
-#define ZERO_POINT(z)                                                                              \
+#define NIBBLE(z, i)                                                                               \
     {                                                                                              \
-        EIGHT_TIMES(0x1p23F + (z)), EIGHT_TIMES(0x1p19F + (z)), EIGHT_TIMES(0x1p15F + (z)),        \
-            EIGHT_TIMES(0x1p11F + (z))                                                             \
+        EIGHT_TIMES((127 + 23 - 4 * (i)) << 23 | 15 << 4 * (i)),                                   \
+            EIGHT_TIMES((1 << (23 - 4 * (i))) + (z))                                               \
     }
+#define ZERO_POINT(z)                                                                              \
+    { NIBBLE(z, 0), NIBBLE(z, 1), NIBBLE(z, 2), NIBBLE(z, 3) }
 #define FOUR_ZERO_POINTS(z)                                                                        \
     ZERO_POINT(z), ZERO_POINT((z) + 1), ZERO_POINT((z) + 2), ZERO_POINT((z) + 3)
 
 static inline zero_point zero_point_of(int z) {
-    static const vector table[AW_ZERO_POINTS][4] = {FOUR_ZERO_POINTS(0), FOUR_ZERO_POINTS(4),
-                                                    FOUR_ZERO_POINTS(8), FOUR_ZERO_POINTS(12),
-                                                    ZERO_POINT(16)};
+    static const struct nibble table[AW_ZERO_POINTS][4] = {FOUR_ZERO_POINTS(0), FOUR_ZERO_POINTS(4),
+                                                           FOUR_ZERO_POINTS(8),
+                                                           FOUR_ZERO_POINTS(12), ZERO_POINT(16)};
     return table[z];
 }
 
-static inline vector widen_int4(const char *unit, int part, zero_point zero) {
+static inline vector load_int4(const char *unit) {
     const __m256i values = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)unit));
-    const __m256i any_exponent = _mm256_set1_epi32(0xFF << 23);
-    const __m256i mask = _mm256_set1_epi32((127 + 23 - 4 * part) << 23 | 15 << 4 * part);
-    vector numbers = (vector)((values | any_exponent) & mask);
-    /* Given the operator, compilers copy the table's rows to the stack before each group. */
-    __asm__ volatile("vsubps %1, %0, %0" : "+x"(numbers) : "m"(zero[part]));
-    return numbers;
+    return (vector)(values | _mm256_set1_epi32(0xFF << 23));
 }
 
-static inline vector load_quads(const char *from, int64_t step) {
+/* Left to itself, gcc reads the table ahead of the loop, and spills the sums to make room. */
+INSTANCE void widen_int4(int count, const vector *units, int part, zero_point *zeros,
+                         vector *numbers) {
+    UNROLLED for (int i = 0; i < count; i++) { __asm__ volatile("" : "+r"(zeros[i])); }
+    const __v8si mask = zeros[0][part].mask;
+    UNROLLED for (int i = 0; i < count; i++) {
+        __asm__ volatile("vandps %2, %1, %0" : "=x"(numbers[i]) : "x"(units[i]), "x"(mask));
+        __asm__ volatile("vsubps %1, %0, %0" : "+x"(numbers[i]) : "m"(zeros[i][part].offset));
+    }
+}
+
+static inline vector load_quads(const char *from, int64_t step, int64_t pair_step) {
+    (void)pair_step;
     return (vector)_mm256_inserti128_si256(
         _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)from)),
         _mm_loadu_si128((const __m128i *)(from + step)), 1);

@@ -1,4 +1,5 @@
 /* The primitives that AVX-512 has with and without its bf16 instructions. */
+#include "cpu/loops/flat.h"
 #include "cpu/loops/loops.h"
 
 #include <immintrin.h>
@@ -6,7 +7,7 @@
 typedef __m512 vector;
 typedef __m128 quad;
 
-enum { LANES = 16, REGISTERS = 32, DOT_ROWS = 6, QUANTISED_ROWS = 10, PANEL_ROWS = 12 };
+enum { LANES = 16, REGISTERS = 32, DOT_ROWS = 6, PANEL_ROWS = 12 };
 
 static inline vector widen(aw_dtype dtype, const char *from) {
     const __m256i bits = _mm256_loadu_si256((const __m256i *)from);
@@ -37,13 +38,8 @@ static inline void split_f16(vector words, vector halves[2]) {
 
 static inline __m128i load_quad(const char *from) { return _mm_loadu_si128((const __m128i *)from); }
 
-#include "cpu/loops/fp8.h"
-
-static inline vector widen_fp8(const char *unit, int part) {
-    const __m256i bytes = _mm256_loadu_si256((const __m256i *)unit);
-    const __m512i halves = (__m512i)fp8_to_f16((fp16_values)_mm512_cvtepi8_epi16(bytes));
-    return _mm512_cvtph_ps(part ? _mm512_extracti64x4_epi64(halves, 1)
-                                : _mm512_castsi512_si256(halves));
+static inline vector extend_bytes(const char *from) {
+    return (vector)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from));
 }
 
 /* Lane q holds q - z. */
@@ -57,22 +53,29 @@ static inline zero_point zero_point_of(int z) {
     return _mm512_loadu_ps(differences + (AW_ZERO_POINTS - 1 - z));
 }
 
-static inline vector widen_int4(const char *unit, int part, zero_point zero) {
+static inline vector load_int4(const char *unit) {
     /* Lanes p and 8 + p take value p. The look-up reads only their lowest four bits. */
     const __m512i places =
         _mm512_setr_epi32(0x0100, 0x0302, 0x0504, 0x0706, 0x0908, 0x0B0A, 0x0D0C, 0x0F0E, 0x0100,
                           0x0302, 0x0504, 0x0706, 0x0908, 0x0B0A, 0x0D0C, 0x0F0E);
     const __m512i values = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_quad(unit)), places);
-    const __m512i first = _mm512_srlv_epi32(
+    return (vector)_mm512_srlv_epi32(
         values, _mm512_setr_epi32(0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4));
-    return _mm512_permutexvar_ps(part ? _mm512_srli_epi32(first, 8) : first, zero);
 }
 
-static inline vector load_quads(const char *from, int64_t step) {
+INSTANCE void widen_int4(int count, const vector *units, int part, zero_point *zeros,
+                         vector *numbers) {
+    UNROLLED for (int i = 0; i < count; i++) {
+        const __m512i unit = (__m512i)units[i];
+        numbers[i] = _mm512_permutexvar_ps(part ? _mm512_srli_epi32(unit, 8) : unit, zeros[i]);
+    }
+}
+
+static inline vector load_quads(const char *from, int64_t step, int64_t pair_step) {
     __m512i quads = _mm512_castsi128_si512(load_quad(from));
     quads = _mm512_inserti32x4(quads, load_quad(from + step), 1);
-    quads = _mm512_inserti32x4(quads, load_quad(from + 2 * step), 2);
-    return (vector)_mm512_inserti32x4(quads, load_quad(from + 3 * step), 3);
+    quads = _mm512_inserti32x4(quads, load_quad(from + pair_step), 2);
+    return (vector)_mm512_inserti32x4(quads, load_quad(from + pair_step + step), 3);
 }
 
 static inline void interleave(vector a, vector b, vector out[2]) {

@@ -15,18 +15,20 @@ enum {
     RUNS = 4,
     BAND_STEPS = 4,
     PIECE_WORDS = 1024,
+    INT4_ROWS = 4,
     TILE_SUMS = DOT_ROWS * 4,
     /* So few inputs mostly wait for memory. They go row by row, and fetch only a little ahead. */
     FEW_ROWS = 3,
     NEAR_BYTES = 1024
 };
 
-_Static_assert(QUANTISED_ROWS * 2 <= TILE_SUMS, "a tile has a sum for each pair");
+_Static_assert(RUNS *PIECE_WORDS / 2 <= AW_PANEL_WORDS, "a step's piece fits the panel as fp16");
 
 /* A piece of a band, and some inputs. */
 typedef struct dot_job {
     aw_cpu_matrix weights;
     const aw_block_scales *scales;
+    uint16_t (*numbers)[PIECE_WORDS]; /* of FP8: one step's rows, as fp16 */
     const float *inputs;
     float *sums;
     int64_t features, first_term, terms;
@@ -37,7 +39,7 @@ typedef struct dot_job {
     uintptr_t fetch_row, fetch_at, slice_bytes;
     uintptr_t piece_at;
     uintptr_t share;      /* of the piece's bytes, that one tile fetches */
-    uintptr_t fetch_step; /* and of a line's, or a quantised unit's */
+    uintptr_t fetch_step; /* and of a line's, or half a quantised record's */
     uintptr_t ahead;      /* from a tile's weights to its share */
 } dot_job;
 
@@ -51,15 +53,13 @@ INSTANCE void aim_fetch(dot_job *job, int64_t step) {
     }
 }
 
-/* Beside the sums, the registers hold the weights, an input and a constant. Quantised weights are
- * there both packed and widened, and need more constants. */
+/* Beside the sums, the registers hold the weights, an input and a constant. Int4 is there both
+ * packed and widened, and needs more constants. */
 INSTANCE int dot_features(aw_dtype dtype, int rows) {
-    return 4 * rows + (is_quantised(dtype) ? 12 : 6) <= REGISTERS ? 4 : 2;
+    return 4 * rows + (is_int4(dtype) ? 12 : 6) <= REGISTERS ? 4 : 2;
 }
 
-INSTANCE int most_dot_rows(aw_dtype dtype) {
-    return is_quantised(dtype) ? QUANTISED_ROWS : DOT_ROWS;
-}
+INSTANCE int most_dot_rows(aw_dtype dtype) { return is_int4(dtype) ? INT4_ROWS : DOT_ROWS; }
 
 INSTANCE void add_dots(int rows, int features, vector *sums, const vector *weights,
                        const float *inputs) {
@@ -94,22 +94,26 @@ INSTANCE void end_dots(int rows, int features, const vector *sums, float *to,
     }
 }
 
-INSTANCE void add_lines(aw_dtype dtype, int rows, const dot_job *job, int64_t first, vector *sums) {
+/* Past the end the last row, or band of rows, is repeated, and its sums are not used. */
+INSTANCE int64_t feature_of(const dot_job *job, int64_t run, int64_t step, int64_t together) {
+    return aw_min(run * job->run_features + step, job->features - together);
+}
+
+INSTANCE void add_lines(aw_dtype dtype, int rows, const dot_job *job, int64_t run, int64_t step,
+                        vector *sums) {
     const int features = dot_features(dtype, rows);
     const int64_t element = aw_dtype_bytes(dtype);
     const int64_t bytes = job->terms * element;
     const char *from[RUNS];
-    /* Past the end the last row is repeated, and its sums are not used. */
     UNROLLED for (int f = 0; f < features; f++) {
-        from[f] = job->weights.data +
-                  aw_min(first + f * job->run_features, job->features - 1) * job->weights.row_bytes;
+        from[f] = job->weights.data + feature_of(job, run + f, step, 1) * job->weights.row_bytes;
     }
     /* Gathered first, since a call would push the sums out of their registers. */
     vector last[LINE_BYTES / LANES / 2][RUNS];
-    for (int64_t step = 0, at = bytes / LINE_BYTES * LINE_BYTES; at < bytes;
-         step++, at += vector_bytes(dtype)) {
+    for (int64_t part = 0, at = bytes / LINE_BYTES * LINE_BYTES; at < bytes;
+         part++, at += vector_bytes(dtype)) {
         for (int f = 0; f < features; f++) {
-            last[step][f] = gather_words(dtype, from[f] + at, element, (bytes - at) / element);
+            last[part][f] = gather_words(dtype, from[f] + at, element, (bytes - at) / element);
         }
     }
     UNROLLED for (int i = 0; i < TILE_SUMS; i++) { sums[i] = (vector){0}; }
@@ -127,91 +131,145 @@ INSTANCE void add_lines(aw_dtype dtype, int rows, const dot_job *job, int64_t fi
             inputs += LANES;
         }
     }
-    for (int64_t step = 0; at + step * vector_bytes(dtype) < bytes; step++) {
-        add_dots(rows, features, sums, last[step], inputs + step * LANES);
+    for (int64_t part = 0; at + part * vector_bytes(dtype) < bytes; part++) {
+        add_dots(rows, features, sums, last[part], inputs + part * LANES);
     }
 }
 
-/* A tile's rows of quantised weights, and how far it has come. */
-typedef struct group_cursor {
-    const char *from[RUNS];
-    const float *scales[RUNS];
-    walk way;
-    const float *inputs;
-    uintptr_t ahead, fetch_step;
-} group_cursor;
+/* Once for each record or block. */
+INSTANCE uintptr_t fetch_record(int features, const char *const *from, uintptr_t ahead,
+                                uintptr_t step) {
+    UNROLLED for (int half = 0; half < 2; half++, ahead += step) {
+        UNROLLED for (int f = 0; f < features; f++) { prefetch((uintptr_t)from[f] + ahead); }
+    }
+    return ahead;
+}
 
-INSTANCE void add_group(aw_dtype format, int rows, group_cursor *c, vector *totals) {
-    const int features = dot_features(format, rows);
-    zero_point zeros[RUNS];
-    UNROLLED for (int f = 0; f < features; f++) { zeros[f] = zero_of(format, &c->way, c->from[f]); }
-    vector sums[TILE_SUMS];
-    UNROLLED for (int i = 0; i < rows * features; i++) { sums[i] = (vector){0}; }
-    const int64_t end = c->way.unit + c->way.group_units;
-    do {
-        const int64_t at = unit_at(format, &c->way);
-        UNROLLED for (int f = 0; f < features; f++) { prefetch((uintptr_t)c->from[f] + c->ahead); }
-        c->ahead += c->fetch_step;
-        UNROLLED for (int part = 0; part < UNIT_VECTORS; part++, c->inputs += LANES) {
-            vector numbers[RUNS];
-            UNROLLED for (int f = 0; f < features; f++) {
-                numbers[f] = load_numbers(format, c->from[f] + at, part, zeros[f]);
-            }
-            add_dots(rows, features, sums, numbers, c->inputs);
-        }
-    } while (++c->way.unit != end);
+INSTANCE void clear_sums(int count, vector *sums) {
+    UNROLLED for (int i = 0; i < count; i++) { sums[i] = (vector){0}; }
+}
+
+INSTANCE void end_group(int rows, int features, const vector *sums, const vector *scales,
+                        vector *totals) {
     UNROLLED for (int f = 0; f < features; f++) {
-        const vector scale = scale_of(format, &c->way, c->from[f], c->scales[f]);
         UNROLLED for (int i = f; i < rows * features; i += features) {
-            totals[i] = multiply_add(totals[i], sums[i], scale);
+            totals[i] = multiply_add(totals[i], sums[i], scales[f]);
         }
     }
-    end_group(format, &c->way);
+    /* So the totals stay in memory, and leave the registers to a group's sums. */
+    __asm__ volatile("" : : "r"(totals) : "memory");
 }
 
-INSTANCE void add_groups(aw_dtype format, int rows, const dot_job *job, int64_t first,
-                         vector *totals) {
-    const int features = dot_features(format, rows);
-    group_cursor c = {.way = walk_of(format, job->weights.dtype, first),
-                      .inputs = job->inputs,
-                      .fetch_step = job->fetch_step};
-    c.ahead = job->ahead + (uintptr_t)(c.way.row * job->weights.row_bytes);
-    const int64_t rest = job->terms % AW_FP8_BLOCK;
-    char last[RUNS][AW_FP8_BLOCK];
+INSTANCE void add_fp8_blocks(int rows, const dot_job *job, int64_t run, int64_t step,
+                             vector *totals) {
+    const int features = dot_features(AW_F8_E4M3, rows);
+    const char *from[RUNS];
+    const float *block_scales[RUNS];
     UNROLLED for (int f = 0; f < features; f++) {
-        const int64_t feature = aw_min(first - c.way.row + f * job->run_features,
-                                       job->features - aw_rows_together(format));
-        c.from[f] = job->weights.data + feature * job->weights.row_bytes;
-        c.scales[f] = aw_block_scales_at(job->scales, feature, job->first_term);
-        if (format == AW_F8_E4M3 && rest > 0) {
-            pad_block(c.from[f] + job->terms - rest, rest, last[f]);
-        }
+        const int64_t feature = feature_of(job, run + f, step, 1);
+        from[f] = job->weights.data + feature * job->weights.row_bytes;
+        block_scales[f] = aw_block_scales_at(job->scales, feature, job->first_term);
     }
-    UNROLLED for (int i = 0; i < TILE_SUMS; i++) { totals[i] = (vector){0}; }
-    for (const float *end = c.inputs + job->terms; c.inputs < end;) {
-        if (format == AW_F8_E4M3 && end - c.inputs < AW_FP8_BLOCK) {
-            UNROLLED for (int f = 0; f < features; f++) { c.from[f] = last[f]; }
-            c.way.record_at = 0;
+    const uint16_t *numbers = job->numbers[run];
+    const float *inputs = job->inputs;
+    uintptr_t ahead = job->ahead;
+    for (int64_t block = 0; block * AW_FP8_BLOCK < job->terms; block++) {
+        ahead = fetch_record(features, from, ahead, job->fetch_step);
+        vector sums[TILE_SUMS];
+        vector factors[RUNS];
+        clear_sums(rows * features, sums);
+        for (const float *end = inputs + AW_FP8_BLOCK; inputs != end;) {
+            UNROLLED for (int part = 0; part < UNIT_VECTORS;
+                          part++, inputs += LANES, numbers += LANES) {
+                UNROLLED for (int64_t f = 0; f < features; f++) {
+                    factors[f] = widen(AW_F16, (const char *)(numbers + f * PIECE_WORDS));
+                }
+                add_dots(rows, features, sums, factors, inputs);
+            }
+            __asm__("" : "+r"(inputs)); /* or the block would be unrolled too */
         }
-        add_group(format, rows, &c, totals);
+        UNROLLED for (int f = 0; f < features; f++) {
+            factors[f] = broadcast(block_scales[f][block]);
+        }
+        end_group(rows, features, sums, factors, totals);
     }
 }
 
-INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, int64_t first) {
-    vector sums[TILE_SUMS];
-    if (is_quantised(dtype)) {
-        add_groups(dtype, rows, job, first, sums);
-    } else {
-        add_lines(dtype, rows, job, first, sums);
+/* `bands` are at a record, and the group is its units from `first` on. */
+INSTANCE void add_int4_group(int rows, const char *const *bands, int64_t row, int64_t group,
+                             int64_t first, int64_t end, const float *inputs, vector *totals) {
+    const int features = dot_features(AW_INT4_G32, rows);
+    zero_point zeros[RUNS];
+    UNROLLED for (int f = 0; f < features; f++) {
+        /* Bytes that aw_int4_pack did not write must not lead outside a table. */
+        zeros[f] = zero_point_of(bands[f][AW_WORD_OFFSET(row, group)] & (AW_ZERO_POINTS - 1));
     }
-    end_dots(rows, dot_features(dtype, rows), sums, job->sums + first, job->run_features);
+    vector sums[TILE_SUMS];
+    vector factors[RUNS];
+    clear_sums(rows * features, sums);
+    inputs += first * AW_UNIT_COLUMNS;
+    int64_t unit = first;
+    do {
+        vector units[RUNS];
+        UNROLLED for (int f = 0; f < features; f++) {
+            units[f] = load_int4(bands[f] + AW_UNIT_OFFSET(row, unit));
+        }
+        UNROLLED for (int part = 0; part < UNIT_VECTORS; part++, inputs += LANES) {
+            widen_int4(features, units, part, zeros, factors);
+            add_dots(rows, features, sums, factors, inputs);
+        }
+    } while (++unit != end);
+    UNROLLED for (int f = 0; f < features; f++) {
+        factors[f] =
+            scales_in(broadcast_word((const float *)(bands[f] + AW_WORD_OFFSET(row, group))));
+    }
+    end_group(rows, features, sums, factors, totals);
+}
+
+INSTANCE void add_int4_records(int rows, const dot_job *job, int64_t run, int64_t step,
+                               vector *totals) {
+    const int features = dot_features(AW_INT4_G32, rows);
+    const int64_t row = step % AW_BAND_ROWS;
+    const int64_t record_bytes = AW_RECORD_BYTES(job->weights.dtype);
+    const int64_t units = AW_GROUP_COLUMNS(job->weights.dtype) / AW_UNIT_COLUMNS;
+    const char *bands[RUNS];
+    UNROLLED for (int f = 0; f < features; f++) {
+        bands[f] = job->weights.data +
+                   feature_of(job, run + f, step - row, AW_BAND_ROWS) * job->weights.row_bytes;
+    }
+    uintptr_t ahead = job->ahead + (uintptr_t)(row * job->weights.row_bytes);
+    const float *end = job->inputs + job->terms;
+    for (const float *inputs = job->inputs; inputs < end; inputs += AW_RECORD_COLUMNS) {
+        ahead = fetch_record(features, bands, ahead, job->fetch_step) - (uintptr_t)record_bytes;
+        for (int64_t group = 0, unit = 0; unit < RECORD_UNITS; group++, unit += units) {
+            add_int4_group(rows, bands, row, group, unit, unit + units, inputs, totals);
+        }
+        UNROLLED for (int f = 0; f < features; f++) { bands[f] += record_bytes; }
+    }
+}
+
+/* AW_INT4_G32 stands for any int4. */
+INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, int64_t run,
+                                int64_t step) {
+    const int features = dot_features(dtype, rows);
+    vector sums[TILE_SUMS];
+    if (is_fp8(dtype)) {
+        clear_sums((int)aw_round_up((int64_t)rows * features, 4), sums);
+        add_fp8_blocks(rows, job, run, step, sums);
+    } else if (is_int4(dtype)) {
+        clear_sums((int)aw_round_up((int64_t)rows * features, 4), sums);
+        add_int4_records(rows, job, run, step, sums);
+    } else {
+        add_lines(dtype, rows, job, run, step, sums);
+    }
+    end_dots(rows, features, sums, job->sums + run * job->run_features + step, job->run_features);
 }
 
 INSTANCE void multiply_dot_tiles(aw_dtype dtype, int rows, dot_job *job) {
     for (int64_t step = job->first_step; step < job->end_step; step++) {
         aim_fetch(job, step);
         for (int64_t run = 0; run < RUNS; run += dot_features(dtype, rows)) {
-            multiply_dot_tile(dtype, rows, job, run * job->run_features + step);
+            multiply_dot_tile(dtype, rows, job, run, step);
         }
     }
 }
@@ -224,46 +282,76 @@ INSTANCE void multiply_dot_rows(aw_dtype dtype, int rows, dot_job *job) {
     }
 }
 
-/* Apart, so that the compiler shares out the registers for these alone. */
-static __attribute__((noinline)) void multiply_quantised_rows(int rows, dot_job *job) {
-    FOR_FORMAT(job->weights.dtype, multiply_dot_rows, rows, job);
+/* Apart, so that the compiler shares out the registers for each alone. */
+static __attribute__((noinline)) void multiply_fp8_rows(int rows, dot_job *job) {
+    multiply_dot_rows(AW_F8_E4M3, rows, job);
+}
+
+static __attribute__((noinline)) void multiply_int4_rows(int rows, dot_job *job) {
+    multiply_dot_rows(AW_INT4_G32, rows, job);
+}
+
+static void multiply_piece(const aw_slice *s, int tiles, dot_job *job) {
+    for (int t = 0; t < tiles; t++) {
+        const int64_t row = first_of_tile((int)s->rows, tiles, t);
+        const int rows = first_of_tile((int)s->rows, tiles, t + 1) - (int)row;
+        job->inputs = s->inputs + row * AW_STREAMED_STRIDE + job->first_term / WORD_TERMS;
+        job->sums = s->sums + row * AW_SUMS_STRIDE;
+        if (is_fp8(s->weights.dtype)) {
+            multiply_fp8_rows(rows, job);
+        } else if (is_int4(s->weights.dtype)) {
+            multiply_int4_rows(rows, job);
+        } else {
+            FOR_TYPE(s->weights.dtype, multiply_dot_rows, rows, job);
+        }
+    }
+}
+
+/* Step by step, since the rows become fp16 once for all the tiles. */
+static void multiply_fp8_piece(const aw_slice *s, int tiles, dot_job *job) {
+    const int64_t first = job->first_step;
+    const int64_t end = job->end_step;
+    for (int64_t step = first; step < end; step++) {
+        for (int run = 0; run < RUNS; run++) {
+            fp8_to_f16(job->weights.data + feature_of(job, run, step, 1) * job->weights.row_bytes,
+                       job->terms, job->numbers[run]);
+        }
+        job->first_step = step;
+        job->end_step = step + 1;
+        multiply_piece(s, tiles, job);
+    }
+    job->first_step = first;
 }
 
 static void multiply_band(const aw_slice *s, dot_job job) {
-    const bool quantised = is_quantised(s->weights.dtype);
-    const int tiles = (int)aw_ceil_div(s->rows, most_dot_rows(s->weights.dtype));
-    const int64_t together = aw_rows_together(s->weights.dtype);
+    const aw_dtype dtype = s->weights.dtype;
+    const int tiles = (int)aw_ceil_div(s->rows, most_dot_rows(dtype));
+    const int64_t together = aw_rows_together(dtype);
     const int64_t step_bytes =
-        quantised ? aw_bytes_along(s->weights, AW_RECORD_COLUMNS) / together / RECORD_UNITS
-                  : LINE_BYTES;
+        is_int4(dtype) ? AW_RECORD_BYTES(dtype) / AW_BAND_ROWS / 2 : LINE_BYTES;
     job.fetch_step = (uintptr_t)aw_ceil_div(step_bytes, tiles);
-    for (int64_t word = 0; word * WORD_TERMS < s->terms; word += PIECE_WORDS) {
-        job.weights = aw_cpu_corner(s->weights, 0, word * WORD_TERMS);
-        job.terms = aw_min(s->terms - word * WORD_TERMS, (int64_t)PIECE_WORDS * WORD_TERMS);
-        job.first_term = word * WORD_TERMS;
+    const int64_t piece = (int64_t)PIECE_WORDS * WORD_TERMS;
+    for (; job.first_term < s->terms; job.first_term += piece) {
+        job.weights = aw_cpu_corner(s->weights, 0, job.first_term);
+        job.terms = aw_min(s->terms - job.first_term, piece);
         job.piece_at = (uintptr_t)(job.weights.data - s->weights.data);
         job.share =
             (uintptr_t)aw_ceil_div(aw_bytes_along(job.weights, job.terms), together * tiles);
-        for (int t = 0; t < tiles; t++) {
-            const int64_t row = first_of_tile((int)s->rows, tiles, t);
-            const int rows = first_of_tile((int)s->rows, tiles, t + 1) - (int)row;
-            job.inputs = s->inputs + row * AW_STREAMED_STRIDE + word;
-            job.sums = s->sums + row * AW_SUMS_STRIDE;
-            if (quantised) {
-                multiply_quantised_rows(rows, &job);
-            } else {
-                FOR_TYPE(job.weights.dtype, multiply_dot_rows, rows, &job);
-            }
+        if (is_fp8(dtype)) {
+            multiply_fp8_piece(s, tiles, &job);
+        } else {
+            multiply_piece(s, tiles, &job);
         }
     }
 }
 
 static void dots(const aw_slice *s) {
-    /* The first row of an int4 band reads from all along it, so the whole is fetched before. */
+    /* Quantised weights are read in bursts, so a whole band of them is fetched before. */
     const int64_t together = aw_rows_together(s->weights.dtype);
-    const bool few = s->rows <= FEW_ROWS && together == 1;
+    const bool few = s->rows <= FEW_ROWS && !AW_IS_QUANTISED(s->weights.dtype);
     const int64_t band = few ? 1 : aw_max(BAND_STEPS, together);
     dot_job job = {.scales = s->scales,
+                   .numbers = (uint16_t(*)[PIECE_WORDS])s->panel,
                    .features = s->features,
                    .run_features = aw_round_up(aw_ceil_div(s->features, RUNS), together),
                    .slice_bytes = (uintptr_t)aw_bytes_along(s->weights, s->terms)};

@@ -15,18 +15,23 @@ enum {
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "a word's low half is taken for its first term");
 
-/* Sixteen bytes of each of LANES dense rows. */
-INSTANCE void turn_sixteen_bytes(aw_dtype dtype, const char *from, int64_t row_bytes, float *to) {
-    vector rows[4];
-    UNROLLED for (int r = 0; r < 4; r++) {
-        rows[r] = load_quads(from + r * row_bytes, 4 * row_bytes);
-    }
+/* Quad j of rows[r] is four words of feature 4 j + r. Gives each word of all the features. */
+INSTANCE void turn_quads(const vector rows[4], vector words[4]) {
     vector halves[2][2];
-    vector words[4];
     interleave(rows[0], rows[1], halves[0]);
     interleave(rows[2], rows[3], halves[1]);
     pair_up(halves[0][0], halves[1][0], words);
     pair_up(halves[0][1], halves[1][1], words + 2);
+}
+
+/* Sixteen bytes of each of LANES dense rows. */
+INSTANCE void turn_sixteen_bytes(aw_dtype dtype, const char *from, int64_t row_bytes, float *to) {
+    vector rows[4];
+    UNROLLED for (int r = 0; r < 4; r++) {
+        rows[r] = load_quads(from + r * row_bytes, 4 * row_bytes, 8 * row_bytes);
+    }
+    vector words[4];
+    turn_quads(rows, words);
     UNROLLED for (int64_t w = 0; w < 4; w++) {
         if (vector_bytes(dtype) == sizeof(vector)) {
             put(to + w * PANEL_FEATURES, words[w]);
@@ -79,16 +84,74 @@ static void pack_panel(aw_cpu_matrix from, int64_t features, int64_t terms, floa
     FOR_TYPE(from.dtype, pack_vector, from, features - LANES, terms, panel + LANES);
 }
 
-/* Quantised rows become floats first, a vector of features at a time. */
-static void pack_quantised_panel(const aw_slice *s, int64_t feature, int64_t term, int64_t terms) {
+/* The rows become floats first. */
+static void pack_fp8_vector(const aw_slice *s, int64_t first, int64_t term, int64_t terms,
+                            float *to) {
     _Alignas(LINE_BYTES) float rows[LANES][PANEL_DEPTH];
-    const aw_cpu_matrix floats = {(char *)rows, AW_F32, sizeof rows[0], sizeof(float)};
-    for (int64_t first = 0; first < PANEL_FEATURES; first += LANES) {
-        const int64_t features = aw_min(s->features - feature - first, LANES);
-        for (int64_t f = 0; f < features; f++) {
-            FOR_FORMAT(s->weights.dtype, dequantise, s, feature + first + f, term, terms, rows[f]);
+    _Alignas(LINE_BYTES) uint16_t numbers[LANES][PANEL_DEPTH];
+    const int64_t features = aw_min(s->features - first, LANES);
+    for (int64_t f = 0; f < features; f++) {
+        fp8_to_f16(aw_cpu_corner(s->weights, first + f, term).data, terms, numbers[f]);
+    }
+    for (int64_t f = 0; f < features; f++) {
+        const float *scales = aw_block_scales_at(s->scales, first + f, term);
+        for (int64_t block = 0; block < terms; block += AW_FP8_BLOCK) {
+            const vector scale = broadcast(*scales++);
+            UNROLLED for (int64_t i = 0; i < AW_FP8_BLOCK; i += LANES) {
+                put(&rows[f][block + i],
+                    widen(AW_F16, (const char *)&numbers[f][block + i]) * scale);
+            }
         }
-        pack_vector(AW_F32, floats, features, terms, s->panel + first);
+    }
+    pack_vector(AW_F32, (aw_cpu_matrix){(char *)rows, AW_F32, sizeof rows[0], sizeof(float)},
+                features, terms, to);
+}
+
+/* Each word has two values of a unit, of its own feature. Under the exponent of 2^(23 - 4 i),
+ * nibble i counts in ones where it lies, so a mask gives that power plus q. */
+INSTANCE void put_int4_unit(const vector words[4], vector group_words, float *to) {
+    /* Told its value, gcc would set the exponent anew for each nibble. */
+    static const volatile uint32_t any_exponent = 0xFF << 23;
+    const bit_vector exponent = any_exponent | (bit_vector){0};
+    const vector scales = scales_in(group_words);
+    const vector zeros =
+        __builtin_convertvector((integers)group_words & AW_ZERO_POINT_MASK, vector);
+    UNROLLED for (int64_t p = 0; p < 8; p++) {
+        const bit_vector value = (bit_vector)words[p / 2] >> (p % 2 * 16) | exponent;
+        UNROLLED for (int64_t i = 0; i < 4; i++) {
+            const uint32_t power = (uint32_t)(127 + 23 - 4 * i) << 23;
+            const vector numbers = (vector)(value & (power | 15U << 4 * i));
+            put(to + (8 * i + p) * PANEL_FEATURES,
+                (numbers - (zeros + aw_bits_to_float(power))) * scales);
+        }
+    }
+}
+
+/* The words are turned while they are still packed. Past the end the last band is repeated. */
+static void pack_int4_vector(const aw_slice *s, int64_t first, int64_t term, int64_t terms,
+                             float *to) {
+    const aw_dtype dtype = s->weights.dtype;
+    const int64_t row = (int)LANES < AW_BAND_ROWS ? first % AW_BAND_ROWS : 0;
+    const int64_t band = aw_min(first - row, s->features - AW_BAND_ROWS);
+    const int64_t band_step =
+        band + AW_BAND_ROWS < s->features ? AW_BAND_ROWS * s->weights.row_bytes : 0;
+    const char *record = aw_cpu_corner(s->weights, band, term).data;
+    for (; terms > 0; terms -= AW_RECORD_COLUMNS, record += AW_RECORD_BYTES(dtype)) {
+        for (int64_t unit = 0; unit < RECORD_UNITS; unit++) {
+            vector rows[4];
+            UNROLLED for (int r = 0; r < 4; r++) {
+                const int64_t at = AW_UNIT_OFFSET(row + r, unit);
+                rows[r] =
+                    load_quads(record + at, AW_UNIT_OFFSET(row + r + 4, unit) - at, band_step);
+            }
+            vector words[4];
+            turn_quads(rows, words);
+            const int64_t group = unit * AW_RECORD_GROUPS(dtype) / RECORD_UNITS;
+            put_int4_unit(words,
+                          load_quads(record + AW_WORD_OFFSET(row, group), sizeof(quad), band_step),
+                          to);
+            to += (int64_t)AW_UNIT_COLUMNS * PANEL_FEATURES;
+        }
     }
 }
 
@@ -164,8 +227,12 @@ INSTANCE void multiply_panel_tile(int rows, const float *panel, int64_t words, c
 static void multiply_panel(const aw_slice *s, int64_t feature, int64_t term, fetcher *next) {
     const int64_t terms = aw_min(s->terms - term, PANEL_TERMS);
     const int tiles = (int)aw_ceil_div(s->rows, PANEL_ROWS);
-    if (is_quantised(s->weights.dtype)) {
-        pack_quantised_panel(s, feature, term, terms);
+    if (is_fp8(s->weights.dtype)) {
+        pack_fp8_vector(s, feature, term, terms, s->panel);
+        pack_fp8_vector(s, feature + LANES, term, terms, s->panel + LANES);
+    } else if (is_int4(s->weights.dtype)) {
+        pack_int4_vector(s, feature, term, terms, s->panel);
+        pack_int4_vector(s, feature + LANES, term, terms, s->panel + LANES);
     } else {
         pack_panel(aw_cpu_corner(s->weights, feature, term), s->features - feature, terms,
                    s->panel);

@@ -1,11 +1,12 @@
 /* The loops in plain C, on four floats in whatever registers the target has. */
 #include "base/elements.h"
+#include "cpu/loops/flat.h"
 
 typedef float vector __attribute__((vector_size(16)));
 typedef vector quad;
 
 /* x86-64 without AVX has 16 registers, and needs one for each product. */
-enum { LANES = 4, REGISTERS = 16, DOT_ROWS = 4, QUANTISED_ROWS = 4, PANEL_ROWS = 6 };
+enum { LANES = 4, REGISTERS = 16, DOT_ROWS = 4, PANEL_ROWS = 6 };
 
 static inline vector multiply_add(vector sum, vector a, vector b) { return sum + a * b; }
 
@@ -32,35 +33,37 @@ static inline void split_f16(vector words, vector halves[2]) {
     halves[1] = (vector){low[1], low[3], high[1], high[3]};
 }
 
-static inline vector widen_fp8(const char *unit, int part) {
-    typedef int32_t words __attribute__((vector_size(16)));
-    const uint8_t *from = (const uint8_t *)unit + (size_t)part * LANES;
-    const words bytes = {from[0], from[1], from[2], from[3]};
-    const words magnitude = bytes & 0x7F;
-    const words normal = (magnitude << 20) + ((127 - 7 - 8) << 23);
-    const words subnormal = (words)(__builtin_convertvector(magnitude, vector) * 0x1p-17F);
-    const words is_subnormal = magnitude < 8;
-    return (vector)((subnormal & is_subnormal) | (normal & ~is_subnormal) | (magnitude == 0x7F) |
-                    ((bytes > 0x7F) & INT32_MIN));
+static inline vector load_quads(const char *from, int64_t step, int64_t pair_step) {
+    (void)step;
+    (void)pair_step;
+    vector words;
+    memcpy(&words, from, sizeof words);
+    return words;
+}
+
+static inline vector extend_bytes(const char *from) {
+    typedef int16_t halves __attribute__((vector_size(sizeof(vector))));
+    int8_t bytes __attribute__((vector_size(2 * LANES)));
+    memcpy(&bytes, from, sizeof bytes);
+    return (vector) __builtin_convertvector(bytes, halves);
 }
 
 typedef int zero_point;
 
 static inline zero_point zero_point_of(int z) { return z; }
 
-static inline vector widen_int4(const char *unit, int part, zero_point zero) {
-    typedef int32_t words __attribute__((vector_size(16)));
-    uint16_t values[LANES];
-    memcpy(values, unit + (size_t)part % 2 * sizeof values, sizeof values);
-    const words wide = {values[0], values[1], values[2], values[3]};
-    return __builtin_convertvector((wide >> part / 2 * 4 & 15) - zero, vector);
-}
+static inline vector load_int4(const char *unit) { return load_quads(unit, 0, 0); }
 
-static inline vector load_quads(const char *from, int64_t step) {
-    (void)step;
-    vector words;
-    memcpy(&words, from, sizeof words);
-    return words;
+INSTANCE void widen_int4(int count, const vector *units, int part, const zero_point *zeros,
+                         vector *numbers) {
+    typedef uint16_t halves __attribute__((vector_size(sizeof(vector))));
+    typedef int32_t words __attribute__((vector_size(sizeof(vector))));
+    const int first = part % 2 * LANES;
+    UNROLLED for (int i = 0; i < count; i++) {
+        const halves unit = (halves)units[i];
+        const words values = {unit[first], unit[first + 1], unit[first + 2], unit[first + 3]};
+        numbers[i] = __builtin_convertvector((values >> part / 2 * 4 & 15) - zeros[i], vector);
+    }
 }
 
 static inline void interleave(vector a, vector b, vector out[2]) {

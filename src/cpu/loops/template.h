@@ -2,13 +2,12 @@
  *
  *   vector, of LANES floats, and how many REGISTERS hold one
  *   DOT_ROWS, PANEL_ROWS     the inputs whose sums fit the registers, in dots.h and panels.h
- *   QUANTISED_ROWS           the same in dots.h, beside a loader of FP8 or int4
  *   multiply_add             of words
  *   widen, narrow            LANES elements of a 16-bit type
  *   split_f16                the two halves of each word, as floats
- *   widen_fp8                one vector of a unit's 32 numbers, divided by AW_FP8_FACTOR
- *   widen_int4               the same less a zero_point, which zero_point_of makes
- *   load_quads               16 bytes from each of LANES / 4 addresses
+ *   extend_bytes             2 LANES signed bytes, to 16 bits each
+ *   load_int4, widen_int4    a unit, and one vector of its q - z, given the zero_point_of z
+ *   load_quads               16 bytes from each of LANES / 4 addresses, which come in pairs
  *   interleave, pair_up      steps of a transposition, within each 16 bytes
  *   sum_quads                adds up a vector's runs of four lanes, to a quad
  *   GENERAL_LOOPS            only where a word is two bf16 terms */
