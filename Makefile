@@ -10,7 +10,7 @@
 #   make install [PREFIX=...]
 #   make clean
 #
-# CMAKE_FLAGS passes options on, as in CMAKE_FLAGS=-DANYWARP_CUDA_ARCHS=90.
+# CMAKE_FLAGS passes options on, as in CMAKE_FLAGS=-DANYWARP_CUDA_ARCHS=90, and so does CTEST_FLAGS.
 
 BUILD ?= build
 VENV ?= .venv
@@ -40,7 +40,7 @@ ctest:
 	@scripts/setup build ctest
 	@$(CONFIGURE)
 	@$(COMPILE) --target anywarp_tests
-	cd $(BUILD) && ctest --output-on-failure --parallel $(JOBS)
+	cd $(BUILD) && ctest --output-on-failure --parallel $(JOBS) $(CTEST_FLAGS)
 
 test: ctest
 	@scripts/setup build test

@@ -1,4 +1,5 @@
-# One program for each tests/*_test.c. The target anywarp_tests builds them all.
+# One program for each tests/*_test.c. The target anywarp_tests builds them all, and
+# anywarp_thread_tests those that start threads.
 
 find_path(CMOCKA_INCLUDE_DIR cmocka.h)
 find_library(CMOCKA_LIBRARY cmocka)
@@ -31,6 +32,7 @@ if(corex_launcher) # a program looks for it in its own folder
 endif()
 
 add_custom_target(anywarp_tests)
+add_custom_target(anywarp_thread_tests)
 add_dependencies(anywarp_tests anywarp_programs)
 foreach(source IN LISTS test_sources)
     get_filename_component(name ${source} NAME_WE)
@@ -44,6 +46,7 @@ foreach(source IN LISTS test_sources)
     set(label serial)
     if(starts_threads)
         set(label threads)
+        add_dependencies(anywarp_thread_tests ${name})
     endif()
     file(STRINGS ${source} walks_the_table REGEX "subject_run_all")
     if(walks_the_table) # once for each device, so that the CPU's rows do not pass for the GPU's

@@ -186,6 +186,10 @@ static void assert_right_on_any_threads(const set *own, const test_case *spec) {
     trial_destroy(call);
 }
 
+/* Under a sanitizer a test takes every `quick_step`th case, which still meets each type and size.
+ */
+static int step_of(int quick_step) { return getenv("ANYWARP_TEST_QUICK") ? quick_step : 1; }
+
 static void products_across_each_edge_of_a_block(void **state) {
     const set *own = usable_or_skipped(state);
     static const int64_t sizes[][3] = {{1, AW_MOST_FEATURES + 3, 2 * AW_STREAMED_WORDS + 37},
@@ -193,7 +197,7 @@ static void products_across_each_edge_of_a_block(void **state) {
                                        {13, 45, 2 * AW_STREAMED_WORDS + 1},
                                        {AW_BLOCKED_ROWS + 1, AW_MOST_FEATURES + 33, 35},
                                        {47, 70, 4 * AW_BLOCKED_WORDS + 3}};
-    for (int i = 0; i < 6 * COUNT_OF(sizes); i++) {
+    for (int i = 0; i < 6 * COUNT_OF(sizes); i += step_of(5)) {
         test_case spec = case_plain(i % 6 == 5 ? AW_OP_GROUPED : AW_OP_DENSE, AW_F32 + i % 3);
         spec.tokens = sizes[i / 6][0];
         spec.product.features = sizes[i / 6][1];
@@ -207,7 +211,7 @@ static void products_across_each_edge_of_a_block(void **state) {
 static void experts_with_few_and_with_many_rows(void **state) {
     const set *own = usable_or_skipped(state);
     static const int64_t tokens[] = {1, 70, 2 * AW_BLOCKED_ROWS + 5};
-    for (int i = 0; i < 3 * COUNT_OF(tokens); i++) {
+    for (int i = 0; i < 3 * COUNT_OF(tokens); i += step_of(4)) {
         test_case spec = case_plain(i % 2 ? AW_OP_EXPERTS : AW_OP_MOE, AW_F32 + i % 3);
         spec.tokens = tokens[i / 3];
         spec.hidden = spec.tokens > 100 ? 75 : AW_MOST_FEATURES + 9;

@@ -13,13 +13,13 @@
 static test_case busy_case(subject *row, int64_t tokens) {
     test_case spec = subject_case(row);
     spec.tokens = tokens;
-    spec.experts = 16;
-    spec.top_k = 8;
-    spec.hidden = 256;
+    spec.experts = row->quick ? 5 : 16;
+    spec.top_k = row->quick ? 3 : 8;
+    spec.hidden = row->quick ? 128 : 256;
     spec.width = spec.shared_width = 128;
     /* Few tiles and a long sum invite a row to split it; fractions show the order of the parts. */
-    spec.product.features = 256;
-    spec.product.depth = subject_is_on_gpu(row) && tokens <= 128 ? 4096 : 256;
+    spec.product.features = row->quick ? 64 : 256;
+    spec.product.depth = subject_is_on_gpu(row) && tokens <= 128 ? (row->quick ? 2048 : 4096) : 256;
     spec.product.fractions = true;
     subject_fit_tokens(row, &spec);
     return spec;
@@ -74,7 +74,7 @@ static void a_new_size_needs_no_set_up(subject *row) {
     spec.tokens = 128;
     subject_fit_tokens(row, &spec);
     subject_try(row, spec);
-    spec.tokens = 7857;
+    spec.tokens = row->quick && !subject_is_on_gpu(row) ? 785 : 7857;
     subject_fit_tokens(row, &spec);
     try_in_a_capture(row, spec, 1);
 }

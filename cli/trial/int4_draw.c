@@ -11,7 +11,9 @@
 static aw_tensor new_matrix(aw_dtype dtype, int64_t rows, int64_t columns) {
     const int64_t bytes = AW_IS_INT4(dtype) ? aw_int4_bytes(dtype, rows, columns)
                                             : rows * columns * aw_dtype_bytes(dtype);
-    return aw_matrix(allocate_or_stop(bytes), bytes, dtype, rows, columns);
+    aw_tensor matrix = aw_matrix(NULL, bytes, dtype, rows, columns);
+    matrix.data = allocate_or_stop(bytes);
+    return matrix;
 }
 
 void int4_draw_fill(int4_draw *self, random_state *random) {

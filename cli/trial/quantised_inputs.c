@@ -66,7 +66,7 @@ static void fill_fp8_scales(const drawing *how, const aw_tensor *scales) {
 static uint8_t finite_code(int64_t index) { return (uint8_t)(index % 2 << 7 | index / 2); }
 
 static uint8_t random_code(const drawing *how) {
-    static const uint8_t whole_numbers[] = {0, 0x38, 0x40, 0x44, 0x48, 0x4A, 0x4C, 0x4E, 0x50};
+    static const int64_t whole_numbers[] = {0, 0x38, 0x40, 0x44, 0x48, 0x4A, 0x4C, 0x4E, 0x50};
     const int64_t index = random_below(how->random, FINITE_CODES);
     if (how->values == VALUES_LONE_CODES) {
         return finite_code(index % 2);

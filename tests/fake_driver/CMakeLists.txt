@@ -25,6 +25,9 @@ target_compile_definitions(fake_old_driver PRIVATE FAKE_OLD)
 
 anywarp_fake_library(fake_cublas current/lib64/libcublas.so.13 cublas.c cublaslt.c blas_product.c)
 target_link_libraries(fake_cublas PRIVATE m)
+if(ANYWARP_SANITIZE MATCHES thread) # it is for the library, not for a stand-in's arithmetic
+    set_source_files_properties(blas_product.c PROPERTIES COMPILE_OPTIONS "-fno-sanitize=thread;-O2")
+endif()
 # By its path: under its name the linker would find a toolkit's libcuda, or drop it as unneeded.
 target_link_options(fake_cublas PRIVATE LINKER:--no-as-needed $<TARGET_FILE:fake_current_driver>)
 add_dependencies(fake_cublas fake_current_driver)

@@ -50,6 +50,6 @@ def test_replays_without_a_graph_are_not_logged(
 def test_a_bi_v100_is_tuned_without_graphs(simulated: dict[str, str], tmp_path: Path) -> None:
     file = tmp_path / "tuning"
     env = {**simulated, "ANYWARP_SIM_FAIL": "cuStreamBeginCapture_v2", "ANYWARP_TUNING": str(file)}
-    result = anywarp("tune", "--device", "gpu", "--dense", "1,8,8192", env=env)
+    result = anywarp("tune", "--replays", 1, "--device", "gpu", "--dense", "1,8,8192", env=env)
     assert result.returncode == 0, result.stderr
     assert "BI-V100" in file.read_text()

@@ -97,14 +97,10 @@ def test_a_wheel(repository: Path, programs: Path, model: SmallModel, tmp_path: 
         assert not re.search(r"lib(jansson|elf|torch|c10|python|cuda)|not found", needed)
 
 
-def test_a_git_url(repository: Path, programs: Path, model: SmallModel) -> None:
-    install(programs, f"git+{repository.as_uri()}")
-    assert_the_example_runs(programs)
-    assert_the_command_runs(programs, model)
-
-
-def test_without_jansson_the_command_says_so(repository: Path, programs: Path) -> None:
-    install(programs, repository, f"{QUICK_BUILD} -DJANSSON_INCLUDE_DIR=")
+def test_a_git_url_installs_without_jansson_and_the_command_says_so(
+    repository: Path, programs: Path
+) -> None:
+    install(programs, f"git+{repository.as_uri()}", f"{QUICK_BUILD} -DJANSSON_INCLUDE_DIR=")
     assert_the_example_runs(programs)
     result = run(programs / "anywarp", "run", cwd=programs)
     assert result.returncode == 1

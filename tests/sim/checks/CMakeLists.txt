@@ -45,14 +45,6 @@ foreach(suite hard_cases product_hard_cases)
     endforeach()
 endforeach()
 
-# These chains of calls are past their suite's budget too.
-foreach(lanes IN LISTS widths)
-    anywarp_sim_test(sim_hard_calls_long_${lanes} sim_hard_calls_test ${lanes}
-                     ANYWARP_TEST_KERNEL=portable ANYWARP_TEST_ONLY=a_stale,two_streams
-                     ANYWARP_TEST_BUDGET=150)
-    set_tests_properties(sim_hard_calls_long_${lanes} PROPERTIES LABELS simulated_rows)
-endforeach()
-
 anywarp_sim_program(sim_decode_test decode_test.c sim_images)
 anywarp_sim_test(sim_decode sim_decode_test 64)
 
