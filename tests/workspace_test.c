@@ -29,8 +29,7 @@ typedef void (*problem_test)(aw_context *context, const test_case *spec);
 
 static void for_every_model(aw_context *context, problem_test test) {
     const unsigned ops = context->forced ? context->forced->ops : AW_OP_EXPERTS | AW_OP_MOE;
-    const bool has_loader = context->forced || context->facts.kind == AW_DEVICE_CPU;
-    const int64_t types = 3 + (has_loader ? QUANTISED_FORMATS : 0);
+    const int64_t types = 3 + QUANTISED_FORMATS;
     for (aw_op op = AW_OP_EXPERTS; op <= AW_OP_MOE; op *= 2) {
         for (int64_t i = 0; (ops & op) && i < COUNT_OF(models) * types; i++) {
             test_case spec =

@@ -8,7 +8,10 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { FAILURES_SHOWN = 6, FAILURES_SHOWN_A_TEST = 2, QUICK_STEP = 7, EXIT_SKIPPED = 77 };
+enum { FAILURES_SHOWN = 6, FAILURES_SHOWN_A_TEST = 2, EXIT_SKIPPED = 77 };
+
+/* The quick set takes one case in this many. Quantised sweeps repeat themselves for each format. */
+enum { QUICK_STEP = 7, QUANTISED_QUICK_STEP = 13 };
 
 /* The state of one cmocka test. */
 typedef struct pairing {
@@ -59,7 +62,8 @@ static trial *start(subject *self, test_case spec, bool thinned) {
         self->cases.skipped++;
         return NULL;
     }
-    const bool left_out = thinned && self->cases_accepted++ % QUICK_STEP != 0;
+    const int64_t step = case_is_quantised(&spec) ? QUANTISED_QUICK_STEP : QUICK_STEP;
+    const bool left_out = thinned && self->cases_accepted++ % step != 0;
     const uint64_t only = number_from("ANYWARP_TEST_CASE");
     if (only ? spec.seed != only : left_out) {
         self->cases.skipped += !only;
