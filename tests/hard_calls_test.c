@@ -378,13 +378,15 @@ static void two_streams_run_beside_a_long_kernel(subject *row) {
     }
 }
 
+static int calls_of_a_thread;
+
 /* Returns its argument if every call succeeded. cmocka's assertions are for one thread only. */
 static void *call_repeatedly(void *argument) {
     trial *call = argument;
     aw_context *context = call->device->context;
     aw_stream stream = NULL;
     bool ok = aw_stream_create(context, &stream) == AW_OK;
-    for (int i = 0; ok && i < 6; i++) {
+    for (int i = 0; ok && i < calls_of_a_thread; i++) {
         ok = trial_launch(call, stream) == AW_OK;
     }
     ok = ok && aw_stream_synchronize(context, stream) == AW_OK;
@@ -405,6 +407,7 @@ static void threads_share_one_context(subject *row) {
         verdict = chain_prove_link(&calls, i);
     }
     chain_rewind(&calls);
+    calls_of_a_thread = row->quick && subject_is_on_gpu(row) ? 2 : 6;
     pthread_t threads[MOST_LINKS];
     for (int i = 0; i < MOST_LINKS; i++) {
         assert_int_equal(pthread_create(&threads[i], NULL, call_repeatedly, calls.links[i]), 0);
