@@ -1,5 +1,4 @@
 /* The loops on AVX2, FMA and F16C. */
-#include "cpu/loops/flat.h"
 #include "cpu/loops/loops.h"
 
 #ifdef __AVX2__
@@ -51,27 +50,20 @@ static inline vector extend_bytes(const char *from) {
 
 /* Under the exponent of 2^(23 - 4 i), the bits of nibble i count in ones where they lie. So a mask
  * gives that power plus q, from which the power plus z is taken. */
-typedef const struct nibble {
-    __v8si mask;
-    vector offset;
-} * zero_point;
+typedef const vector *zero_point;
 
 #define EIGHT_TIMES(v)                                                                             \
     { v, v, v, v, v, v, v, v }
-#define NIBBLE(z, i)                                                                               \
-    {                                                                                              \
-        EIGHT_TIMES((127 + 23 - 4 * (i)) << 23 | 15 << 4 * (i)),                                   \
-            EIGHT_TIMES((1 << (23 - 4 * (i))) + (z))                                               \
-    }
+#define OFFSET(z, i) EIGHT_TIMES((1 << (23 - 4 * (i))) + (z))
 #define ZERO_POINT(z)                                                                              \
-    { NIBBLE(z, 0), NIBBLE(z, 1), NIBBLE(z, 2), NIBBLE(z, 3) }
+    { OFFSET(z, 0), OFFSET(z, 1), OFFSET(z, 2), OFFSET(z, 3) }
 #define FOUR_ZERO_POINTS(z)                                                                        \
     ZERO_POINT(z), ZERO_POINT((z) + 1), ZERO_POINT((z) + 2), ZERO_POINT((z) + 3)
 
 static inline zero_point zero_point_of(int z) {
-    static const struct nibble table[AW_ZERO_POINTS][4] = {FOUR_ZERO_POINTS(0), FOUR_ZERO_POINTS(4),
-                                                           FOUR_ZERO_POINTS(8),
-                                                           FOUR_ZERO_POINTS(12), ZERO_POINT(16)};
+    static const vector table[AW_ZERO_POINTS][4] = {FOUR_ZERO_POINTS(0), FOUR_ZERO_POINTS(4),
+                                                    FOUR_ZERO_POINTS(8), FOUR_ZERO_POINTS(12),
+                                                    ZERO_POINT(16)};
     return table[z];
 }
 
@@ -80,15 +72,13 @@ static inline vector load_int4(const char *unit) {
     return (vector)(values | _mm256_set1_epi32(0xFF << 23));
 }
 
-/* Left to itself, gcc reads the table ahead of the loop, and spills the sums to make room. */
-INSTANCE void widen_int4(int count, const vector *units, int part, zero_point *zeros,
-                         vector *numbers) {
-    UNROLLED for (int i = 0; i < count; i++) { __asm__ volatile("" : "+r"(zeros[i])); }
-    const __v8si mask = zeros[0][part].mask;
-    UNROLLED for (int i = 0; i < count; i++) {
-        __asm__ volatile("vandps %2, %1, %0" : "=x"(numbers[i]) : "x"(units[i]), "x"(mask));
-        __asm__ volatile("vsubps %1, %0, %0" : "+x"(numbers[i]) : "m"(zeros[i][part].offset));
-    }
+/* Given the operators, gcc reads the table ahead of the loop, and spills the sums to make room. */
+static inline vector widen_int4(vector unit, int part, zero_point zero) {
+    const __m256i mask = _mm256_set1_epi32((127 + 23 - 4 * part) << 23 | 15 << 4 * part);
+    vector numbers;
+    __asm__ volatile("vandps %2, %1, %0" : "=x"(numbers) : "x"(unit), "x"(mask));
+    __asm__ volatile("vsubps %1, %0, %0" : "+x"(numbers) : "m"(zero[part]));
+    return numbers;
 }
 
 static inline vector load_quads(const char *from, int64_t step, int64_t pair_step) {

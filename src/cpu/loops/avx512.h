@@ -1,5 +1,4 @@
 /* The primitives that AVX-512 has with and without its bf16 instructions. */
-#include "cpu/loops/flat.h"
 #include "cpu/loops/loops.h"
 
 #include <immintrin.h>
@@ -63,12 +62,8 @@ static inline vector load_int4(const char *unit) {
         values, _mm512_setr_epi32(0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4));
 }
 
-INSTANCE void widen_int4(int count, const vector *units, int part, zero_point *zeros,
-                         vector *numbers) {
-    UNROLLED for (int i = 0; i < count; i++) {
-        const __m512i unit = (__m512i)units[i];
-        numbers[i] = _mm512_permutexvar_ps(part ? _mm512_srli_epi32(unit, 8) : unit, zeros[i]);
-    }
+static inline vector widen_int4(vector unit, int part, zero_point zero) {
+    return _mm512_permutexvar_ps(part ? _mm512_srli_epi32((__m512i)unit, 8) : (__m512i)unit, zero);
 }
 
 static inline vector load_quads(const char *from, int64_t step, int64_t pair_step) {

@@ -24,6 +24,9 @@ enum {
 
 _Static_assert(RUNS *PIECE_WORDS / 2 <= AW_PANEL_WORDS, "a step's piece fits the panel as fp16");
 
+/* The type of an instance that reads the size of a group as it runs. */
+#define ANY_INT4 AW_INT4_G32
+
 /* A piece of a band, and some inputs. */
 typedef struct dot_job {
     aw_cpu_matrix weights;
@@ -149,15 +152,14 @@ INSTANCE void clear_sums(int count, vector *sums) {
     UNROLLED for (int i = 0; i < count; i++) { sums[i] = (vector){0}; }
 }
 
+/* The totals are to stay in memory, and leave the registers to a group's sums. */
 INSTANCE void end_group(int rows, int features, const vector *sums, const vector *scales,
-                        vector *totals) {
+                        volatile vector *totals) {
     UNROLLED for (int f = 0; f < features; f++) {
         UNROLLED for (int i = f; i < rows * features; i += features) {
             totals[i] = multiply_add(totals[i], sums[i], scales[f]);
         }
     }
-    /* So the totals stay in memory, and leave the registers to a group's sums. */
-    __asm__ volatile("" : : "r"(totals) : "memory");
 }
 
 INSTANCE void add_fp8_blocks(int rows, const dot_job *job, int64_t run, int64_t step,
@@ -195,43 +197,60 @@ INSTANCE void add_fp8_blocks(int rows, const dot_job *job, int64_t run, int64_t 
     }
 }
 
-/* `bands` are at a record, and the group is its units from `first` on. */
-INSTANCE void add_int4_group(int rows, const char *const *bands, int64_t row, int64_t group,
-                             int64_t first, int64_t end, const float *inputs, vector *totals) {
-    const int features = dot_features(AW_INT4_G32, rows);
-    zero_point zeros[RUNS];
-    UNROLLED for (int f = 0; f < features; f++) {
-        /* Bytes that aw_int4_pack did not write must not lead outside a table. */
-        zeros[f] = zero_point_of(bands[f][AW_WORD_OFFSET(row, group)] & (AW_ZERO_POINTS - 1));
-    }
-    vector sums[TILE_SUMS];
-    vector factors[RUNS];
-    clear_sums(rows * features, sums);
-    inputs += first * AW_UNIT_COLUMNS;
-    int64_t unit = first;
-    do {
-        vector units[RUNS];
+INSTANCE void add_int4_unit(int rows, const char *const *bands, int64_t at, const zero_point *zeros,
+                            const float *inputs, vector *sums) {
+    const int features = dot_features(ANY_INT4, rows);
+    vector units[RUNS];
+    vector numbers[RUNS];
+    UNROLLED for (int f = 0; f < features; f++) { units[f] = load_int4(bands[f] + at); }
+    UNROLLED for (int part = 0; part < UNIT_VECTORS; part++, inputs += LANES) {
         UNROLLED for (int f = 0; f < features; f++) {
-            units[f] = load_int4(bands[f] + AW_UNIT_OFFSET(row, unit));
+            numbers[f] = widen_int4(units[f], part, zeros[f]);
+            if (rows == 1) { /* at once, which leaves registers for the constants */
+                add_dots(1, 1, sums + f, numbers + f, inputs);
+            }
         }
-        UNROLLED for (int part = 0; part < UNIT_VECTORS; part++, inputs += LANES) {
-            widen_int4(features, units, part, zeros, factors);
-            add_dots(rows, features, sums, factors, inputs);
+        if (rows > 1) {
+            add_dots(rows, features, sums, numbers, inputs);
         }
-    } while (++unit != end);
-    UNROLLED for (int f = 0; f < features; f++) {
-        factors[f] =
-            scales_in(broadcast_word((const float *)(bands[f] + AW_WORD_OFFSET(row, group))));
     }
-    end_group(rows, features, sums, factors, totals);
 }
 
-INSTANCE void add_int4_records(int rows, const dot_job *job, int64_t run, int64_t step,
-                               vector *totals) {
-    const int features = dot_features(AW_INT4_G32, rows);
+/* `bands` are at the record. A group has 2^shift units. */
+INSTANCE void add_int4_record(int rows, const char *const *bands, int64_t row, int shift,
+                              const float *inputs, vector *totals) {
+    const int features = dot_features(ANY_INT4, rows);
+    const int last = (1 << shift) - 1;
+    zero_point zeros[RUNS] = {0};
+    vector sums[TILE_SUMS];
+    UNROLLED for (int64_t unit = 0; unit < RECORD_UNITS; unit++) {
+        const int64_t word_at = AW_WORD_OFFSET(row, unit >> shift);
+        if ((unit & last) == 0) {
+            /* Bytes that aw_int4_pack did not write must not lead outside a table. */
+            UNROLLED for (int f = 0; f < features; f++) {
+                zeros[f] = zero_point_of(bands[f][word_at] & (AW_ZERO_POINTS - 1));
+            }
+            clear_sums(rows * features, sums);
+        }
+        add_int4_unit(rows, bands, AW_UNIT_OFFSET(row, unit), zeros,
+                      inputs + unit * AW_UNIT_COLUMNS, sums);
+        if (unit == RECORD_UNITS - 1 || (unit & last) == last) {
+            vector scales[RUNS];
+            UNROLLED for (int f = 0; f < features; f++) {
+                scales[f] = scales_in(broadcast_word((const float *)(bands[f] + word_at)));
+            }
+            end_group(rows, features, sums, scales, totals);
+        }
+    }
+}
+
+INSTANCE void add_int4_records(aw_dtype known, int rows, const dot_job *job, int64_t run,
+                               int64_t step, vector *totals) {
+    const int features = dot_features(ANY_INT4, rows);
     const int64_t row = step % AW_BAND_ROWS;
-    const int64_t record_bytes = AW_RECORD_BYTES(job->weights.dtype);
-    const int64_t units = AW_GROUP_COLUMNS(job->weights.dtype) / AW_UNIT_COLUMNS;
+    const aw_dtype dtype = known == ANY_INT4 ? job->weights.dtype : known;
+    const int64_t record_bytes = AW_RECORD_BYTES(dtype);
+    const int shift = (int)dtype - AW_INT4_G32;
     const char *bands[RUNS];
     UNROLLED for (int f = 0; f < features; f++) {
         bands[f] = job->weights.data +
@@ -241,14 +260,11 @@ INSTANCE void add_int4_records(int rows, const dot_job *job, int64_t run, int64_
     const float *end = job->inputs + job->terms;
     for (const float *inputs = job->inputs; inputs < end; inputs += AW_RECORD_COLUMNS) {
         ahead = fetch_record(features, bands, ahead, job->fetch_step) - (uintptr_t)record_bytes;
-        for (int64_t group = 0, unit = 0; unit < RECORD_UNITS; group++, unit += units) {
-            add_int4_group(rows, bands, row, group, unit, unit + units, inputs, totals);
-        }
+        add_int4_record(rows, bands, row, shift, inputs, totals);
         UNROLLED for (int f = 0; f < features; f++) { bands[f] += record_bytes; }
     }
 }
 
-/* AW_INT4_G32 stands for any int4. */
 INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, int64_t run,
                                 int64_t step) {
     const int features = dot_features(dtype, rows);
@@ -258,7 +274,7 @@ INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, in
         add_fp8_blocks(rows, job, run, step, sums);
     } else if (is_int4(dtype)) {
         clear_sums((int)aw_round_up((int64_t)rows * features, 4), sums);
-        add_int4_records(rows, job, run, step, sums);
+        add_int4_records(dtype, rows, job, run, step, sums);
     } else {
         add_lines(dtype, rows, job, run, step, sums);
     }
@@ -288,7 +304,12 @@ static __attribute__((noinline)) void multiply_fp8_rows(int rows, dot_job *job) 
 }
 
 static __attribute__((noinline)) void multiply_int4_rows(int rows, dot_job *job) {
-    multiply_dot_rows(AW_INT4_G32, rows, job);
+    multiply_dot_rows(ANY_INT4, rows, job);
+}
+
+/* Decoding with the usual groups, which is a tenth faster for knowing them. */
+static __attribute__((noinline)) void multiply_g128_row(dot_job *job) {
+    multiply_dot_tiles(AW_INT4_G128, 1, job);
 }
 
 static void multiply_piece(const aw_slice *s, int tiles, dot_job *job) {
@@ -299,6 +320,8 @@ static void multiply_piece(const aw_slice *s, int tiles, dot_job *job) {
         job->sums = s->sums + row * AW_SUMS_STRIDE;
         if (is_fp8(s->weights.dtype)) {
             multiply_fp8_rows(rows, job);
+        } else if (is_int4(s->weights.dtype) && s->weights.dtype == AW_INT4_G128 && rows == 1) {
+            multiply_g128_row(job);
         } else if (is_int4(s->weights.dtype)) {
             multiply_int4_rows(rows, job);
         } else {
@@ -330,7 +353,8 @@ static void multiply_band(const aw_slice *s, dot_job job) {
     const int64_t step_bytes =
         is_int4(dtype) ? AW_RECORD_BYTES(dtype) / AW_BAND_ROWS / 2 : LINE_BYTES;
     job.fetch_step = (uintptr_t)aw_ceil_div(step_bytes, tiles);
-    const int64_t piece = (int64_t)PIECE_WORDS * WORD_TERMS;
+    /* Int4 comes here with few inputs, so longer ones fit the cache. */
+    const int64_t piece = (int64_t)PIECE_WORDS * (is_int4(dtype) ? 2 : WORD_TERMS);
     for (; job.first_term < s->terms; job.first_term += piece) {
         job.weights = aw_cpu_corner(s->weights, 0, job.first_term);
         job.terms = aw_min(s->terms - job.first_term, piece);

@@ -97,7 +97,7 @@ static void pack_fp8_vector(const aw_slice *s, int64_t first, int64_t term, int6
         const float *scales = aw_block_scales_at(s->scales, first + f, term);
         for (int64_t block = 0; block < terms; block += AW_FP8_BLOCK) {
             const vector scale = broadcast(*scales++);
-            UNROLLED for (int64_t i = 0; i < AW_FP8_BLOCK; i += LANES) {
+            for (int64_t i = 0; i < AW_FP8_BLOCK; i += LANES) {
                 put(&rows[f][block + i],
                     widen(AW_F16, (const char *)&numbers[f][block + i]) * scale);
             }

@@ -1,6 +1,5 @@
 /* The loops in plain C, on four floats in whatever registers the target has. */
 #include "base/elements.h"
-#include "cpu/loops/flat.h"
 
 typedef float vector __attribute__((vector_size(16)));
 typedef vector quad;
@@ -54,16 +53,13 @@ static inline zero_point zero_point_of(int z) { return z; }
 
 static inline vector load_int4(const char *unit) { return load_quads(unit, 0, 0); }
 
-INSTANCE void widen_int4(int count, const vector *units, int part, const zero_point *zeros,
-                         vector *numbers) {
+static inline vector widen_int4(vector unit, int part, zero_point zero) {
     typedef uint16_t halves __attribute__((vector_size(sizeof(vector))));
     typedef int32_t words __attribute__((vector_size(sizeof(vector))));
+    const halves all = (halves)unit;
     const int first = part % 2 * LANES;
-    UNROLLED for (int i = 0; i < count; i++) {
-        const halves unit = (halves)units[i];
-        const words values = {unit[first], unit[first + 1], unit[first + 2], unit[first + 3]};
-        numbers[i] = __builtin_convertvector((values >> part / 2 * 4 & 15) - zeros[i], vector);
-    }
+    const words values = {all[first], all[first + 1], all[first + 2], all[first + 3]};
+    return __builtin_convertvector((values >> part / 2 * 4 & 15) - zero, vector);
 }
 
 static inline void interleave(vector a, vector b, vector out[2]) {

@@ -3,8 +3,17 @@
 #define AW_CPU_LOOPS_WORDS_H
 
 #include "base/elements.h"
-#include "cpu/loops/flat.h"
 #include "cpu/loops/loops.h"
+
+/* A loop keeps its sums in registers only if its sizes are constants and it is laid out flat. */
+#define INSTANCE static inline __attribute__((always_inline))
+#if defined(AW_SANITIZED) /* which would take minutes to compile */
+#define UNROLLED
+#elif defined(__clang__) /* which would unroll 32 times before it knew the count */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 32")
+#endif
 
 #ifdef GENERAL_LOOPS
 enum { WORD_TERMS = 2 };
