@@ -7,6 +7,7 @@
 #include "cpu/multiply.h"
 #include "cpu/sets.h"
 #include "tolerance.h"
+#include "trial/quantised_case.h"
 
 #include <malloc.h>
 #include <pthread.h>
@@ -224,6 +225,43 @@ static void experts_with_few_and_with_many_rows(void **state) {
     }
 }
 
+/* Each size meets each format, and so both loops cross their slices, pieces and tasks. */
+static void quantised_products_across_each_edge(void **state) {
+    const set *own = usable_or_skipped(state);
+    static const int64_t sizes[][3] = {{1, 72, AW_STREAMED_WORDS + 2048 + 165},
+                                       {3, AW_MOST_FEATURES + 136, 300},
+                                       {13, 40, AW_STREAMED_WORDS + 1},
+                                       {47, 264, 2 * AW_BLOCKED_WORDS + 3}};
+    for (int i = 0; i < QUANTISED_FORMATS * COUNT_OF(sizes); i += step_of(3)) {
+        const int64_t *size = sizes[i / QUANTISED_FORMATS];
+        test_case spec =
+            case_plain(i % 5 == 4 ? AW_OP_GROUPED : AW_OP_DENSE, i % 3 ? AW_BF16 : AW_F16);
+        spec.tokens = size[0];
+        spec.product.features = size[1];
+        spec.product.depth = size[2];
+        spec.product.fractions = true;
+        case_set_formats(&spec, quantised_formats[i % QUANTISED_FORMATS], AW_DTYPE_NONE);
+        assert_right_on_any_threads(own, &spec);
+    }
+}
+
+static void quantised_experts_with_few_and_with_many_rows(void **state) {
+    const set *own = usable_or_skipped(state);
+    static const int64_t tokens[] = {1, 9, 100};
+    for (int i = 0; i < QUANTISED_FORMATS * COUNT_OF(tokens); i += step_of(5)) {
+        test_case spec = case_plain(AW_OP_MOE, i % 3 ? AW_BF16 : AW_F16);
+        spec.tokens = tokens[i / QUANTISED_FORMATS];
+        spec.hidden = 264;
+        spec.width = 168;
+        spec.experts = 8;
+        spec.routes = ROUTES_SKEWED;
+        spec.shared_width = 136;
+        case_set_formats(&spec, quantised_formats[i % QUANTISED_FORMATS],
+                         quantised_formats[(i + 1) % QUANTISED_FORMATS]);
+        assert_right_on_any_threads(own, &spec);
+    }
+}
+
 static int threads_of_a_new_context(void) {
     aw_context *context = open_cpu(0);
     const int threads = aw_context_facts(context)->processors;
@@ -312,6 +350,8 @@ int main(void) {
         FOR_EACH_SET(silu_is_right_over_the_whole_range),
         FOR_EACH_SET(products_across_each_edge_of_a_block),
         FOR_EACH_SET(experts_with_few_and_with_many_rows),
+        FOR_EACH_SET(quantised_products_across_each_edge),
+        FOR_EACH_SET(quantised_experts_with_few_and_with_many_rows),
         cmocka_unit_test(threads_follow_the_option_the_variable_and_the_mask),
         cmocka_unit_test(idle_threads_sleep),
         cmocka_unit_test(the_first_call_allocates_nothing),

@@ -291,8 +291,8 @@ INSTANCE void multiply_dot_tiles(aw_dtype dtype, int rows, dot_job *job) {
 }
 
 INSTANCE void multiply_dot_rows(aw_dtype dtype, int rows, dot_job *job) {
-    UNROLLED for (int count = 1; count <= most_dot_rows(dtype); count++) {
-        if (rows == count) {
+    UNROLLED for (int count = 1; count <= DOT_ROWS; count++) {
+        if (rows == count && count <= most_dot_rows(dtype)) {
             multiply_dot_tiles(dtype, count, job);
         }
     }
