@@ -52,23 +52,24 @@ def test_help_lists_the_commands() -> None:
 
 
 @pytest.mark.parametrize(
-    ("command", "required"),
+    ("command", "page", "required"),
     [
-        ("run", {"--model", "--layer", "--tokens", "--input", "--output", "--device"}),
-        ("bench", {"--json"}),
+        ("run", "commands", {"--model", "--layer", "--tokens", "--input", "--output", "--device"}),
+        ("bench", "benchmarks", {"--json"}),
     ],
 )
-def test_every_option_and_preset_is_documented(command: str, required: set[str]) -> None:
+def test_every_option_and_preset_is_documented(command: str, page: str, required: set[str]) -> None:
     result = anywarp(command, "--help")
     assert result.returncode == 0
     options = set(re.findall(r"--[a-z-]+", result.stdout))
     assert options >= required
-    page = (Path(__file__).parents[2] / "docs/commands.md").read_text(encoding="utf-8")
-    section = page.split(f"\n## anywarp {command}\n")[1].split("\n## ")[0]
+    docs = Path(__file__).parents[2] / "docs"
+    text = (docs / f"{page}.md").read_text(encoding="utf-8")
+    section = text.split(f"\n## anywarp {command}\n")[1].split("\n## ")[0]
     for option in options:
         assert f"\n| `{option}" in section
     for preset in result.stdout.split("Presets: ")[1].strip().split(", "):
-        assert f"\n| `{preset}`" in page
+        assert f"\n| `{preset}`" in (docs / "models.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
