@@ -258,10 +258,12 @@ bool write_safetensors(const char *path, const char *name, aw_dtype dtype,
     for (int i = 0; i < TYPE_COUNT; i++) {
         type = types[i].dtype == dtype ? types[i].name : type;
     }
-    int64_t bytes = aw_dtype_bytes(dtype);
+    /* In parse_shape's order: the sizes before a 0 may be as large as it lets them. */
+    int64_t elements = 1;
     for (int i = 0; i < shape->rank; i++) {
-        bytes *= shape->size[i];
+        elements *= shape->size[i];
     }
+    const int64_t bytes = elements * aw_dtype_bytes(dtype);
     /* Spaces pad the header, so that a reader that maps the file finds the data aligned. */
     char header[1024];
     const int length =
