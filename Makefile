@@ -6,6 +6,7 @@
 #   make ctest            those of them that need no Python
 #   make test-vllm        the vLLM plugin on vLLM's own layers; installs about 15 GB
 #   make sim              build/sim, a simulated SDK that runs the GPU kernels on the CPU
+#   make fuzz [FUZZ_SECONDS=600]   libFuzzer on the checkpoint reader, then on the tuning file's
 #   make lint             formatting, static analysis and types
 #   make install [PREFIX=...]
 #   make clean
@@ -15,6 +16,7 @@
 BUILD ?= build
 VENV ?= .venv
 PREFIX ?= /usr/local
+FUZZ_SECONDS ?= 600
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 export VENV
 
@@ -25,7 +27,7 @@ COMPILE = MAKEFLAGS=--no-print-directory cmake --build $(BUILD) --parallel $(JOB
 TEST_VLLM = PYTHONPATH="$(abspath $(BUILD))/vllm-site" "$(VENV)/vllm-$(1)/bin/python" -m pytest -q \
             tests/vllm/$(2) tests/vllm/test_loading.py
 
-.PHONY: all run ctest test test-vllm sim lint install clean
+.PHONY: all run ctest test test-vllm sim fuzz lint install clean
 .NOTPARALLEL:
 
 all:
@@ -59,6 +61,15 @@ sim:
 	@scripts/setup build sim
 	@$(CONFIGURE)
 	@$(COMPILE) --target anywarp_programs anywarp_sim
+
+fuzz:
+	@scripts/setup build ctest fuzz
+	@cmake -S . -B $(BUILD)/fuzz -DCMAKE_C_COMPILER=clang-16 -DCMAKE_C_FLAGS_RELEASE=-O1 \
+	    -DANYWARP_FUZZ=ON -DANYWARP_SANITIZE=address,undefined -DANYWARP_GPU=OFF \
+	    -DANYWARP_CPU_SETS= $(CMAKE_FLAGS) >/dev/null
+	@cmake --build $(BUILD)/fuzz --parallel $(JOBS) --target anywarp_fuzzers >/dev/null
+	tests/fuzz/run.sh $(BUILD)/fuzz checkpoint $(FUZZ_SECONDS)
+	tests/fuzz/run.sh $(BUILD)/fuzz tuning $(FUZZ_SECONDS)
 
 lint:
 	@scripts/setup build lint

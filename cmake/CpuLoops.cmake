@@ -4,6 +4,9 @@
 include(CheckCCompilerFlag)
 
 function(anywarp_loops name)
+    if(NOT name IN_LIST ANYWARP_CPU_SETS)
+        return()
+    endif()
     list(GET ARGN -1 newest_flag)
     check_c_compiler_flag(${newest_flag} COMPILER_HAS_${name})
     if(COMPILER_HAS_${name})

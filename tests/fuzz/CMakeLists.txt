@@ -1,0 +1,21 @@
+# Every build replays each target's seeds as a test. With ANYWARP_FUZZ it also links the fuzzers.
+
+add_library(fuzz_scratch OBJECT scratch.c)
+add_library(fuzz_entry OBJECT libfuzzer.c)
+add_library(fuzz_checkpoint OBJECT checkpoint.c checkpoint_seeds.c model_folder.c)
+add_library(fuzz_tuning OBJECT tuning.c)
+target_link_options(fuzz_checkpoint INTERFACE LINKER:--wrap=time_block,--wrap=load_weights)
+
+add_custom_target(anywarp_fuzzers)
+foreach(reader checkpoint tuning)
+    target_link_libraries(fuzz_${reader} PUBLIC anywarp_test_support)
+    add_executable(${reader}_seeds replay.c)
+    target_link_libraries(${reader}_seeds PRIVATE fuzz_${reader} fuzz_scratch)
+    add_dependencies(anywarp_tests ${reader}_seeds fuzz_entry)
+    anywarp_add_test(fuzz_${reader}_seeds ${reader}_seeds)
+    if(ANYWARP_FUZZ)
+        add_executable(${reader}_fuzzer $<TARGET_OBJECTS:fuzz_entry>)
+        target_link_libraries(${reader}_fuzzer PRIVATE fuzz_${reader} fuzz_scratch -fsanitize=fuzzer)
+        add_dependencies(anywarp_fuzzers ${reader}_fuzzer ${reader}_seeds)
+    endif()
+endforeach()

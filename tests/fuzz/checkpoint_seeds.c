@@ -1,0 +1,238 @@
+/* Tiny models of each family, weight format and arrangement of files. */
+#include "model_folder.h"
+#include "scratch.h"
+#include "target.h"
+
+#include "base/sizes.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef enum storage { BF16, F16, F32, FP8, GPTQ, GPTQ_V2, AWQ } storage;
+typedef enum family { QWEN3_5, QWEN3, QWEN2, OLMOE, MIXTRAL } family;
+
+enum {
+    STACKED = 1,
+    SHARDED = 2,
+    RAW = 4,      /* safetensors byte for byte */
+    OWN_FILE = 8, /* the quantisation is also in the tool's own file */
+    UTF16 = 16
+};
+
+typedef struct model {
+    family kind;
+    storage stored;
+    int hidden, width, experts, shared, group;
+    int form;
+    const char *options;
+    const char *input; /* its type and shape */
+} model;
+
+static const model models[] = {
+    {QWEN3_5, BF16, 8, 4, 2, 4, .form = STACKED, .options = "1 fp32"},
+    {QWEN3_5, F32, 3, 2, 2, 0, .form = STACKED | SHARDED, .options = "- fp16"},
+    {QWEN3, F16, 4, 2, 2, .form = SHARDED | UTF16, .options = "1 bf16", .input = "F64 [2,1,4]"},
+    {QWEN2, BF16, 2, 1, 1, 2, .form = RAW, .input = "F32 [2]"},
+    {OLMOE, F32, 1, 1, 1, .form = STACKED | RAW, .input = "BF16 [0,1]"},
+    {OLMOE, BF16, 2, 2, 1, .form = STACKED, .input = "F16 [9007199254740992,512,0,2]"},
+    {MIXTRAL, F16, 2, 2, 1, .form = SHARDED | RAW},
+    {QWEN3_5, FP8, 8, 4, 2, 4, .options = "- fp16"},
+    {QWEN3_5, FP8, 4, 128, 1, 130, .form = STACKED},
+    {QWEN3, FP8, 130, 8, 2, .form = STACKED | SHARDED},
+    {QWEN3, FP8, 2, 136, 2, .form = STACKED | OWN_FILE},
+    {MIXTRAL, FP8, 136, 136, 1, .form = SHARDED},
+    {QWEN2, GPTQ, 8, 8, 1, 8, 32, .form = OWN_FILE},
+    {QWEN3, GPTQ, 136, 8, 1, 0, 128, .form = SHARDED},
+    {OLMOE, GPTQ, 8, 8, 1, 0, 64, .form = RAW},
+    {QWEN3_5, GPTQ_V2, 72, 16, 1, 8, 64, .options = "- fp16"},
+    {MIXTRAL, GPTQ_V2, 8, 128, 2, 0, 32, .form = OWN_FILE},
+    {QWEN3, AWQ, 40, 8, 2, 0, 32, .form = OWN_FILE},
+    {QWEN2, AWQ, 16, 136, 1, 8, 128, .form = SHARDED},
+};
+
+typedef struct text {
+    FILE *stream;
+    char *data;
+    size_t size;
+} text;
+
+static FILE *begin(text *to) {
+    to->stream = open_memstream(&to->data, &to->size);
+    REQUIRE(to->stream);
+    return to->stream;
+}
+
+static void finish(text *done) { REQUIRE(fclose(done->stream) == 0); }
+
+static void print_quantisation(FILE *to, const model *m) {
+    if (m->stored == FP8) {
+        fputs("{\"quant_method\":\"fp8\",\"fmt\":\"e4m3\",\"activation_scheme\":\"dynamic\","
+              "\"weight_block_size\":[128,128]}",
+              to);
+    } else if (m->stored == AWQ) {
+        fprintf(to,
+                "{\"quant_method\":\"awq\",\"w_bit\":4,\"q_group_size\":%d,\"version\":\"GEMM\","
+                "\"zero_point\":true}",
+                m->group);
+    } else {
+        fprintf(to,
+                "{\"quant_method\":\"gptq\",\"bits\":4,\"group_size\":%d,\"desc_act\":false,"
+                "\"checkpoint_format\":\"%s\",\"sym\":%s}",
+                m->group, m->stored == GPTQ ? "gptq" : "gptq_v2",
+                m->group == 32 ? "true" : "false");
+    }
+}
+
+static void print_config(FILE *to, const model *m) {
+    static const char *const types[] = {"qwen3_5_moe", "qwen3_moe", "qwen2_moe", "olmoe",
+                                        "mixtral"};
+    fprintf(to, "{\"model_type\":\"%s\",", types[m->kind]);
+    if (m->stored >= FP8) {
+        fputs("\"quantization_config\":", to);
+        print_quantisation(to, m);
+        fputc(',', to);
+    }
+    fprintf(to,
+            "%s\"hidden_size\":%d,\"%sintermediate_size\":%d,\"num_%sexperts\":%d,"
+            "\"num_experts_per_tok\":1,\"num_hidden_layers\":2,",
+            m->kind == QWEN3_5 ? "\"text_config\":{" : "", m->hidden, m->kind < OLMOE ? "moe_" : "",
+            m->width, m->kind == MIXTRAL ? "local_" : "", m->experts);
+    if (m->kind == QWEN3_5 || m->kind == QWEN2) {
+        fprintf(to, "\"shared_expert_intermediate_size\":%d,", m->shared);
+    }
+    static const char *const rest[] = {
+        "\"linear_num_key_heads\":2,\"head_dim\":null}",
+        "\"mlp_only_layers\":[0],\"norm_topk_prob\":true", "\"decoder_sparse_step\":2",
+        "\"clip_qkv\":Infinity,\"num_attention_heads\":2", "\"hidden_act\":\"silu\""};
+    fprintf(to, "%s}", rest[m->kind]);
+}
+
+static void print_int4(FILE *to, const model *m, const char *name, int n, int k) {
+    const int groups = (int)aw_ceil_div(k, m->group);
+    const bool awq = m->stored == AWQ;
+    fprintf(to, "%s.qweight I32 [%d,%d] 9a3c71e5 1\n", name, awq ? k : k / 8, awq ? n / 8 : n);
+    fprintf(to, "%s.scales F16 [%d,%d] 2c002800 1\n", name, groups, n);
+    fprintf(to, "%s.qzeros I32 [%d,%d] 77777777 %d\n", name, groups, n / 8, m->group != 32);
+    if (m->stored == GPTQ) {
+        fprintf(to, "%s.g_idx I32 [%d] 0 %d\n%s.bias F16 [%d] 0 0\n", name, k, m->group, name, n);
+    }
+}
+
+/* count is that of a stack, or 0. */
+static void print_weight(FILE *to, const model *m, const char *stem, bool quantised, int count,
+                         int n, int k) {
+    static const char *const types[] = {"BF16", "F16", "F32"};
+    char name[128];
+    char stack[16] = "";
+    snprintf(name, sizeof name, "model.%slayers.%d.%s.%s",
+             m->kind == QWEN3_5 ? "language_model." : "",
+             m->kind == QWEN3 || m->kind == QWEN2 || (m->options && m->options[0] == '1'),
+             m->kind == MIXTRAL ? "block_sparse_moe" : "mlp", stem);
+    if (count) {
+        snprintf(stack, sizeof stack, "%d,", count);
+    }
+    const char *ending = count ? "" : ".weight";
+    if (!quantised || m->stored < FP8) {
+        fprintf(to, "%s%s %s [%s%d,%d] 3c00b400 1\n", name, ending,
+                types[m->stored < FP8 ? m->stored : BF16], stack, n, k);
+    } else if (m->stored == FP8) {
+        const bool apart = count && n == 2 * m->width && m->width > 128;
+        const int rows = (int)(apart ? 2 * aw_ceil_div(m->width, 128) : aw_ceil_div(n, 128));
+        fprintf(to, "%s%s F8_E4M3 [%s%d,%d] 38b028a0 0\n", name, ending, stack, n, k);
+        fprintf(to, "%s%s_scale_inv F32 [%s%d,%d] 3d000000 1\n", name, ending, stack, rows,
+                (int)aw_ceil_div(k, 128));
+    } else {
+        print_int4(to, m, name, n, k);
+    }
+}
+
+static void print_expert(FILE *to, const model *m, const char *expert, int width) {
+    static const char *const names[2][3] = {{"gate_proj", "up_proj", "down_proj"},
+                                            {"w1", "w3", "w2"}};
+    for (int i = 0; i < 3; i++) {
+        char stem[64];
+        snprintf(stem, sizeof stem, "%s.%s", expert, names[m->kind == MIXTRAL][i]);
+        print_weight(to, m, stem, true, 0, i < 2 ? width : m->hidden, i < 2 ? m->hidden : width);
+    }
+}
+
+static void print_tensors(FILE *to, const model *m) {
+    print_weight(to, m, "gate", false, 0, m->experts, m->hidden);
+    if (m->form & STACKED) {
+        print_weight(to, m, "experts.gate_up_proj", true, m->experts, 2 * m->width, m->hidden);
+        print_weight(to, m, "experts.down_proj", true, m->experts, m->hidden, m->width);
+    }
+    for (int i = 0; !(m->form & STACKED) && i < m->experts; i++) {
+        char expert[32];
+        snprintf(expert, sizeof expert, "experts.%d", i);
+        print_expert(to, m, expert, m->width);
+    }
+    if (m->kind == QWEN3_5 || m->kind == QWEN2) {
+        print_expert(to, m, "shared_expert", m->shared);
+        print_weight(to, m, "shared_expert_gate", false, 0, 1, m->hidden);
+    }
+}
+
+static void add_safetensors(FILE *to, const model *m, const char *name, const char *table,
+                            size_t size) {
+    fprintf(to, "\n@@ %s%s\n", name, m->form & RAW ? "" : " table");
+    if (m->form & RAW) {
+        write_table_as_safetensors(table, size, to);
+    } else {
+        fwrite(table, 1, size, to);
+    }
+}
+
+/* The router has a shard of its own. */
+static void add_shards(FILE *to, const model *m, const char *table) {
+    const char *second = strchr(table, '\n') + 1;
+    add_safetensors(to, m, "a", table, (size_t)(second - table));
+    add_safetensors(to, m, "b", second, strlen(second));
+    fputs("\n@@ model.safetensors.index.json\n{\"weight_map\":{", to);
+    for (const char *line = table; *line; line = strchr(line, '\n') + 1) {
+        fprintf(to, "\"%.*s\":\"%s\",", (int)strcspn(line, " "), line, line == table ? "a" : "b");
+    }
+    fputs("\"lm_head.weight\":\"c\"}}", to);
+}
+
+static void add_config(FILE *to, const model *m) {
+    text config;
+    print_config(begin(&config), m);
+    finish(&config);
+    fprintf(to, "\n@@ config.json\n%s", m->form & UTF16 ? "\xFF\xFE" : "");
+    for (size_t i = 0; i < config.size; i++) {
+        fwrite((char[]){config.data[i], 0}, 1, m->form & UTF16 ? 2 : 1, to);
+    }
+    free(config.data);
+    if (m->form & OWN_FILE) {
+        fprintf(to, "\n@@ %s_config.json\n\xEF\xBB\xBF", m->stored == AWQ ? "quant" : "quantize");
+        print_quantisation(to, m);
+    }
+}
+
+static void print_model(FILE *to, const model *m) {
+    fputs(m->options ? m->options : "- -", to);
+    add_config(to, m);
+    text table;
+    print_tensors(begin(&table), m);
+    finish(&table);
+    if (m->form & SHARDED) {
+        add_shards(to, m, table.data);
+    } else {
+        add_safetensors(to, m, "model.safetensors", table.data, table.size);
+    }
+    free(table.data);
+    if (m->input) {
+        fprintf(to, "\n@@ input table\nhidden_states %s 3c003c00 1", m->input);
+    }
+}
+
+void make_seeds(seed_taker *take) {
+    for (size_t i = 0; i < sizeof models / sizeof *models; i++) {
+        text seed;
+        print_model(begin(&seed), &models[i]);
+        finish(&seed);
+        take(seed.data, seed.size);
+        free(seed.data);
+    }
+}
