@@ -66,6 +66,8 @@ if(NOT ANYWARP_SANITIZE)
                                  $<TARGET_FILE:anywarp_shared>)
     add_test(NAME symbols COMMAND ${scripts}/symbols.sh ${PROJECT_SOURCE_DIR}/include/anywarp.h
                                   $<TARGET_FILE:anywarp_shared> $<TARGET_FILE:anywarp_static>)
+    add_test(NAME abi COMMAND ${PROJECT_SOURCE_DIR}/tests/abi/check.sh)
+    add_test(NAME abi_planted COMMAND ${PROJECT_SOURCE_DIR}/tests/abi/planted.sh)
     add_library(netlib_adapter SHARED tests/netlib/adapter.c)
     set_target_properties(netlib_adapter PROPERTIES OUTPUT_NAME blas SOVERSION 3
                                                     LIBRARY_OUTPUT_DIRECTORY tests/netlib)
@@ -82,6 +84,6 @@ if(NOT ANYWARP_SANITIZE)
                          ${PROJECT_BINARY_DIR} ${CMAKE_INSTALL_LIBDIR})
         set_tests_properties(example_by_${method} PROPERTIES RESOURCE_LOCK install_manifest)
     endforeach()
-    set_tests_properties(header example_by_cmake example_by_pkg-config
+    set_tests_properties(header abi abi_planted example_by_cmake example_by_pkg-config
                          PROPERTIES ENVIRONMENT "CC=${CMAKE_C_COMPILER};ANYWARP_TUNING=none")
 endif()
