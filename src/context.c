@@ -171,8 +171,7 @@ aw_status aw_context_create(const aw_context_options *options, aw_context **cont
     if (!created) {
         return AW_FAIL(AW_OUT_OF_MEMORY, "no memory for a context");
     }
-    const char *log = setting("ANYWARP_LOG");
-    created->log = log && strcmp(log, "0") != 0;
+    created->log = aw_log_is_wanted();
     aw_status status = open_device(created, &checked);
     if (status != AW_OK) {
         free(created);

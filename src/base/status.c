@@ -3,6 +3,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { MESSAGE_BYTES = 1024 };
@@ -38,6 +39,11 @@ void aw_set_error(const char *format, ...) {
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
     memcpy(last_error, message, strlen(message) + 1);
+}
+
+bool aw_log_is_wanted(void) {
+    const char *value = getenv("ANYWARP_LOG");
+    return value && value[0] && strcmp(value, "0") != 0;
 }
 
 void aw_log_mute(bool muted) { log_muted = muted; }

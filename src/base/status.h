@@ -20,6 +20,9 @@ void aw_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)))
         }                                                                                          \
     } while (0)
 
+/* Whether ANYWARP_LOG asks for the log now. */
+bool aw_log_is_wanted(void);
+
 /* One line on stderr. Call it only where ANYWARP_LOG asked for it. */
 void aw_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

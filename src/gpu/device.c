@@ -117,8 +117,7 @@ unsigned aw_gpu_relax_capture(const aw_gpu *gpu) {
 void aw_gpu_restore_capture(const aw_gpu *gpu, unsigned mode) { exchange_capture_mode(gpu, mode); }
 
 static aw_status set_up(aw_gpu *gpu, int index, bool checked) {
-    const char *log = getenv("ANYWARP_LOG");
-    gpu->log = log && log[0] && strcmp(log, "0") != 0;
+    gpu->log = aw_log_is_wanted();
     AW_TRY(aw_modules_present());
     AW_TRY(aw_gpu_identify(gpu, index));
     AW_TRY(aw_graphs_decide(gpu));
