@@ -207,7 +207,7 @@ typedef enum aw_int4_layout {
  * AW_GPTQ's zero points are read as GPTQModel writes them: less 0x11111111 on the whole word. Where
  * writers differ, the answer is AW_UNSUPPORTED: for a word whose top byte is 0xFF, which AutoGPTQ
  * leaves after a zero point of 0, and for qzeros that are all 8s, like AW_GPTQ_V2's symmetric ones.
- */
+ * A symmetric checkpoint may hold 7s or 8s under either name, so leave its qzeros out. */
 typedef struct aw_int4_desc {
     size_t struct_size;
     int64_t layout;    /* an aw_int4_layout */

@@ -9,6 +9,13 @@ from torch import Tensor
 from anywarp._quantized import QuantizedWeight, from_state, state_keys
 
 
+def _check_scales_fit(loaded: QuantizedWeight, held: QuantizedWeight) -> None:
+    """Rounding one scale would move a whole block the same way."""
+    theirs, ours = loaded._scale_dtype, held._scale_dtype
+    if held.format == "fp8" and ours not in (theirs, torch.float32):
+        raise TypeError(f"its {theirs} scales would be rounded to {ours}: load with assign=True")
+
+
 class HoldsQuantized(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, QuantizedWeight):
@@ -51,6 +58,8 @@ class HoldsQuantized(torch.nn.Module):
                 loaded = from_state(state, weight.group_size)
                 if loaded.shape != weight.shape:
                     raise ValueError(f"its shape is {list(loaded.shape)}, not {list(weight.shape)}")
+                if not metadata.get("assign_to_params_buffers"):
+                    _check_scales_fit(loaded, weight)
             except (TypeError, ValueError) as error:
                 errors.append(f"cannot load {prefix}{name}: {error}")
                 continue

@@ -55,11 +55,13 @@ class QuantizedWeight(WeightParts):
         Args:
             qweight: [K / 8, N], int32.
             scales: [ceil(K / group_size), N], fp16 or bf16.
-            qzeros: [ceil(K / group_size), N / 8], int32. None makes every zero point 8.
+            qzeros: [ceil(K / group_size), N / 8], int32. Give None for a symmetric checkpoint
+                ("sym"): its zero points are 8, whether its writer stored 7s or 8s.
             g_idx: [K]. Give it if the checkpoint has one: activation order is then refused, and
                 would otherwise be misread.
             group_size: 32, 64 or 128.
             checkpoint_format: "gptq", which stores each zero point less one, or "gptq_v2".
+                The tensors do not tell the two apart, so give what the checkpoint's config says.
         """
         if checkpoint_format not in ("gptq", "gptq_v2"):
             raise ValueError(
@@ -163,7 +165,10 @@ class QuantizedWeight(WeightParts):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The packed bytes suit only this build. The empty tensor lets torch.load map the device.
-        return _restore, (self.state_dict(), self.group_size, torch.empty(0, device=self.device))
+        state = self.state_dict()
+        if "weight" in state:  # PyTorch pickles an FP8 tensor, but cannot unpickle it
+            state["weight"] = state["weight"].view(torch.uint8)
+        return _restore, (state, self.group_size, torch.empty(0, device=self.device))
 
     def __copy__(self) -> QuantizedWeight:
         return self._with(self._values, self._scales)
@@ -248,4 +253,6 @@ def state_keys(weight: QuantizedWeight) -> tuple[str, ...]:
 
 
 def _restore(state: Mapping[str, Tensor], group_size: int, place: Tensor) -> QuantizedWeight:
+    if "weight" in state:
+        state = {**state, "weight": state["weight"].view(torch.float8_e4m3fn)}
     return from_state(state, group_size).to(place.device)

@@ -283,8 +283,10 @@ static aw_status check_classic_zeros(const aw_tensor *qzeros) {
         }
     }
     if (all_eights) {
-        return AW_FAIL(AW_UNSUPPORTED, "qzeros is all 8s, as in a symmetric gptq_v2 checkpoint, "
-                                       "but the format is classic GPTQ, where that would mean 9");
+        return AW_FAIL(AW_UNSUPPORTED,
+                       "qzeros is all 8s, which in the classic GPTQ format would mean 9. If the "
+                       "checkpoint is symmetric (sym), give no qzeros (in Python, None): every "
+                       "zero point is then 8");
     }
     return AW_OK;
 }

@@ -342,6 +342,22 @@ def test_a_wrong_state_is_reported() -> None:
             block.load_state_dict(wrong)
 
 
+def test_loading_never_rounds_fp8_scales() -> None:
+    weights = block_weights("fp8 fp8 - -", 64, 32)
+    values, scales = weights["w2"].state_dict().values()
+    fine = anywarp.MoE(**weights, top_k=2)
+    coarse = anywarp.MoE(
+        **weights | {"w2": QuantizedWeight.from_fp8(values, scales.bfloat16())}, top_k=2
+    )
+    coarse_state, exact_w2 = copy.deepcopy(coarse.state_dict()), wide(fine.w2)
+    with pytest.raises(RuntimeError, match=r"w2: its torch\.float32 scales would be rounded"):
+        coarse.load_state_dict(fine.state_dict())
+    coarse.load_state_dict(copy.deepcopy(fine.state_dict()), assign=True)
+    assert torch.equal(wide(coarse.w2), exact_w2)
+    fine.load_state_dict(coarse_state)
+    assert torch.equal(scales, coarse_state["w2.weight_scale_inv"].float())
+
+
 def test_int4_is_stored_as_gptqmodel_stores_it() -> None:
     (tensors, *_), metadata = read_fixture(
         FIXTURES[0].with_name("gptqmodel_v2_asym_g64.safetensors")
@@ -354,6 +370,25 @@ def test_int4_is_stored_as_gptqmodel_stores_it() -> None:
     assert weight._values.numpy().tobytes()[:64] not in stored
     ragged = rounded(normal(8, 37), "g32")
     assert torch.equal(wide(pickle.loads(pickle.dumps(ragged))), wide(ragged))
+
+
+@both_kinds
+def test_pickle_takes_every_form(form: str, torch_device: torch.device) -> None:
+    gate, up = (rounded(normal(2, 40, 72, device=torch_device), form) for _ in range(2))
+    for weight in (gate, gate[1], QuantizedWeight.cat([gate, up])):
+        back = pickle.loads(pickle.dumps(weight))
+        assert repr(back) == repr(weight)
+        assert torch.equal(wide(back), wide(weight))
+    torch.save([gate, gate.state_dict()], io.BytesIO())  # which refuses one memory in two types
+
+
+def test_a_symmetric_checkpoint_of_8s_is_told_what_works() -> None:
+    (tensors, *_), _ = read_fixture(FIXTURES[0].with_name("gptqmodel_v2_sym_g32.safetensors"))
+    qweight, scales, qzeros, g_idx = (tensors[k] for k in ("qweight", "scales", "qzeros", "g_idx"))
+    with pytest.raises(ValueError, match=r"all 8s.*\(sym\), give no qzeros \(in Python, None\)"):
+        QuantizedWeight.from_gptq(qweight, scales, qzeros, g_idx, group_size=32)
+    weight = QuantizedWeight.from_gptq(qweight, scales, None, g_idx, group_size=32)
+    assert torch.equal(weight.dequantize(torch.float16), tensors["dequantized"])
 
 
 def wrong_calls() -> dict[str, tuple[type[Exception], Callable[[], object]]]:
