@@ -20,7 +20,7 @@ from qwen import make_parser, prepare
 
 # Each setting's experts_implementation, and its options for `patch`. On a GPU, `generate` swaps
 # transformers' default for batched_mm while it decodes.
-SETTINGS: dict[str, tuple[str, dict[str, bool] | None]] = {
+SETTINGS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "transformers' default": ("grouped_mm", None),
     'experts_implementation="anywarp"': ("anywarp", None),
     "patch(model)": ("grouped_mm", {}),
