@@ -16,7 +16,9 @@ enum {
     SHARDED = 2,
     RAW = 4,      /* safetensors byte for byte */
     OWN_FILE = 8, /* the quantisation is also in the tool's own file */
-    UTF16 = 16
+    UTF16 = 16,
+    PLAIN_DOWN = 32, /* this and the next are left unquantised */
+    PLAIN_SHARED = 64
 };
 
 typedef struct model {
@@ -40,12 +42,15 @@ static const model models[] = {
     {QWEN3_5, FP8, 4, 128, 1, 130, .form = STACKED},
     {QWEN3, FP8, 130, 8, 2, .form = STACKED | SHARDED},
     {QWEN3, FP8, 2, 136, 2, .form = STACKED | OWN_FILE},
+    {QWEN2, FP8, 4, 4, 2, 2, .form = PLAIN_DOWN},
+    {OLMOE, FP8, 2, 64, 1, .form = STACKED | PLAIN_DOWN},
     {MIXTRAL, FP8, 136, 136, 1, .form = SHARDED},
     {QWEN2, GPTQ, 8, 8, 1, 8, 32, .form = OWN_FILE},
     {QWEN3, GPTQ, 136, 8, 1, 0, 128, .form = SHARDED},
     {OLMOE, GPTQ, 8, 8, 1, 0, 64, .form = RAW},
     {QWEN3_5, GPTQ_V2, 72, 16, 1, 8, 64, .options = "- fp16"},
     {MIXTRAL, GPTQ_V2, 8, 128, 2, 0, 32, .form = OWN_FILE},
+    {QWEN2, GPTQ_V2, 8, 8, 2, 3, 128, .form = PLAIN_SHARED | PLAIN_DOWN},
     {QWEN3, AWQ, 40, 8, 2, 0, 32, .form = OWN_FILE},
     {QWEN2, AWQ, 16, 136, 1, 8, 128, .form = SHARDED},
 };
@@ -118,9 +123,14 @@ static void print_int4(FILE *to, const model *m, const char *name, int n, int k)
     }
 }
 
+static bool is_quantised(const model *m, const char *stem) {
+    return m->stored >= FP8 && strchr(stem, '.') &&
+           !(m->form & PLAIN_DOWN && strstr(stem, "down")) &&
+           !(m->form & PLAIN_SHARED && strstr(stem, "shared"));
+}
+
 /* count is that of a stack, or 0. */
-static void print_weight(FILE *to, const model *m, const char *stem, bool quantised, int count,
-                         int n, int k) {
+static void print_weight(FILE *to, const model *m, const char *stem, int count, int n, int k) {
     static const char *const types[] = {"BF16", "F16", "F32"};
     char name[128];
     char stack[16] = "";
@@ -132,7 +142,7 @@ static void print_weight(FILE *to, const model *m, const char *stem, bool quanti
         snprintf(stack, sizeof stack, "%d,", count);
     }
     const char *ending = count ? "" : ".weight";
-    if (!quantised || m->stored < FP8) {
+    if (!is_quantised(m, stem)) {
         fprintf(to, "%s%s %s [%s%d,%d] 3c00b400 1\n", name, ending,
                 types[m->stored < FP8 ? m->stored : BF16], stack, n, k);
     } else if (m->stored == FP8) {
@@ -152,15 +162,15 @@ static void print_expert(FILE *to, const model *m, const char *expert, int width
     for (int i = 0; i < 3; i++) {
         char stem[64];
         snprintf(stem, sizeof stem, "%s.%s", expert, names[m->kind == MIXTRAL][i]);
-        print_weight(to, m, stem, true, 0, i < 2 ? width : m->hidden, i < 2 ? m->hidden : width);
+        print_weight(to, m, stem, 0, i < 2 ? width : m->hidden, i < 2 ? m->hidden : width);
     }
 }
 
 static void print_tensors(FILE *to, const model *m) {
-    print_weight(to, m, "gate", false, 0, m->experts, m->hidden);
+    print_weight(to, m, "gate", 0, m->experts, m->hidden);
     if (m->form & STACKED) {
-        print_weight(to, m, "experts.gate_up_proj", true, m->experts, 2 * m->width, m->hidden);
-        print_weight(to, m, "experts.down_proj", true, m->experts, m->hidden, m->width);
+        print_weight(to, m, "experts.gate_up_proj", m->experts, 2 * m->width, m->hidden);
+        print_weight(to, m, "experts.down_proj", m->experts, m->hidden, m->width);
     }
     for (int i = 0; !(m->form & STACKED) && i < m->experts; i++) {
         char expert[32];
@@ -169,7 +179,7 @@ static void print_tensors(FILE *to, const model *m) {
     }
     if (m->kind == QWEN3_5 || m->kind == QWEN2) {
         print_expert(to, m, "shared_expert", m->shared);
-        print_weight(to, m, "shared_expert_gate", false, 0, 1, m->hidden);
+        print_weight(to, m, "shared_expert_gate", 0, 1, m->hidden);
     }
 }
 
