@@ -291,8 +291,9 @@ INSTANCE void multiply_dot_tiles(aw_dtype dtype, int rows, dot_job *job) {
 }
 
 INSTANCE void multiply_dot_rows(aw_dtype dtype, int rows, dot_job *job) {
-    UNROLLED for (int count = 1; count <= DOT_ROWS; count++) {
-        if (rows == count && count <= most_dot_rows(dtype)) {
+    const int most = most_dot_rows(dtype);
+    UNROLLED for (int count = 1; count <= most; count++) {
+        if (rows == count) {
             multiply_dot_tiles(dtype, count, job);
         }
     }
