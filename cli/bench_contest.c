@@ -123,6 +123,7 @@ static aw_status admit(race *self, bench_entrant *entrant) {
         AW_TRY(open_lane(self, kernel, workspace_bytes));
     }
     entrant->kernel = self->lanes[index].recording ? kernel : NULL;
+    entrant->workspace_bytes = workspace_bytes;
     entrant->verdict = self->lanes[index].verdict;
     return AW_OK;
 }

@@ -52,6 +52,7 @@ typedef struct bench_entrant {
     const aw_kernel *kernel; /* NULL if it did not run */
     bench_verdict verdict;
     double microseconds; /* a call */
+    int64_t workspace_bytes;
 } bench_entrant;
 
 typedef struct bench_contest {

@@ -238,7 +238,7 @@ static bool take_option(int code, unsigned *ops, bench_options *options) {
         return add_op(optarg, ops);
     case 't':
         return parse_integer_list("--tokens", optarg, 1, BENCH_MAX_TOKENS, options->tokens,
-                                  BENCH_MAX_LIST, &options->token_count);
+                                  BENCH_MAX_COUNTS, &options->token_count);
     case 'T':
         return bench_parse_layouts(optarg, &options->layouts);
     case 'B':

@@ -6,6 +6,7 @@
 #include "presets.h"
 
 enum { BENCH_MAX_REPLAYS = 1000, BENCH_MAX_SIZE = 1 << 20, BENCH_MAX_TOKENS = 1 << 22 };
+enum { BENCH_MAX_COUNTS = 1024 }; /* of tokens: enough for a sweep */
 
 typedef struct bench_shape {
     block_shape block;
@@ -39,7 +40,7 @@ typedef struct bench_options {
     bool dtype_given;
     format_list formats; /* never empty; one for gemm */
     bool format_given;
-    int64_t tokens[BENCH_MAX_LIST];
+    int64_t tokens[BENCH_MAX_COUNTS];
     int token_count;
     const aw_kernel *kernels[BENCH_MAX_LIST]; /* NULL stands for the library's choice */
     bool matched[BENCH_MAX_LIST]; /* it came from `all` or a part of a name, and may not apply */

@@ -102,6 +102,7 @@ json_t *bench_add_timing(json_t *object, const bench_contest *contest, const ben
         {"calls", json_integer(work.calls)},
         {"bytes", json_integer(llround(work.bytes))},
         {"flops", json_integer(llround(work.flops))},
+        {"workspace_bytes", json_integer(row->workspace_bytes)},
         {"us", bench_real(row->microseconds)},
         {"read_us", bench_real(contest->read_microseconds)},
         {"arithmetic_us", bench_real(work.arithmetic_microseconds)},

@@ -27,24 +27,30 @@ static const int64_t token_counts[] = {1,    2,    3,     4,     7,      16,    
 
 typedef void (*problem_test)(aw_context *context, const test_case *spec);
 
+enum { TYPES = 3 + QUANTISED_FORMATS };
+
+/* i counts through each model's types and formats. */
+static test_case model_case(aw_op op, int64_t i) {
+    test_case spec = case_plain(op, i % TYPES < 3 ? (aw_dtype)(AW_F32 + i % TYPES) : AW_BF16);
+    spec.hidden = models[i / TYPES].hidden;
+    spec.width = models[i / TYPES].width;
+    spec.shared_width = models[i / TYPES].shared_width;
+    spec.experts = models[i / TYPES].experts;
+    spec.top_k = models[i / TYPES].top_k;
+    spec.shared_gate = true;
+    if (i % TYPES < 3) {
+        return spec;
+    }
+    const aw_dtype format = quantised_formats[i % TYPES - 3];
+    case_set_formats(&spec, format, i / TYPES % 2 ? format : AW_DTYPE_NONE);
+    return quantised_valid_case(spec, 1);
+}
+
 static void for_every_model(aw_context *context, problem_test test) {
     const unsigned ops = context->forced ? context->forced->ops : AW_OP_EXPERTS | AW_OP_MOE;
-    const int64_t types = 3 + QUANTISED_FORMATS;
     for (aw_op op = AW_OP_EXPERTS; op <= AW_OP_MOE; op *= 2) {
-        for (int64_t i = 0; (ops & op) && i < COUNT_OF(models) * types; i++) {
-            test_case spec =
-                case_plain(op, i % types < 3 ? (aw_dtype)(AW_F32 + i % types) : AW_BF16);
-            spec.hidden = models[i / types].hidden;
-            spec.width = models[i / types].width;
-            spec.shared_width = models[i / types].shared_width;
-            spec.experts = models[i / types].experts;
-            spec.top_k = models[i / types].top_k;
-            spec.shared_gate = true;
-            if (i % types >= 3) {
-                const aw_dtype format = quantised_formats[i % types - 3];
-                case_set_formats(&spec, format, i / types % 2 ? format : AW_DTYPE_NONE);
-                spec = quantised_valid_case(spec, 1);
-            }
+        for (int64_t i = 0; (ops & op) && i < COUNT_OF(models) * TYPES; i++) {
+            test_case spec = model_case(op, i);
             for (int64_t t = 0; t < COUNT_OF(token_counts); t++) {
                 spec.tokens = token_counts[t];
                 test(context, &spec);
@@ -125,6 +131,48 @@ static void the_chosen_row_keeps_the_bound(void **state) {
             aw_context context = planner(kind, NULL);
             for_every_model(&context, test_the_bound);
             done[kind] = true;
+        }
+    }
+}
+
+/* The decode rows keep no route's output, so the step from one of them to a row that does is more
+ * than tenfold. That is the one exception, and its smaller side is below half a mebibyte. */
+static bool leaves_a_decode_row(const aw_plan *fewer, const aw_plan *more) {
+    const char *name = fewer->kernel->name;
+    return more->kernel != fewer->kernel && fewer->workspace_bytes < mebibyte / 2 &&
+           (strcmp(name, "moe_sm90_stream") == 0 || strcmp(name, "moe_portable_direct") == 0);
+}
+
+static void test_tenfold_growth(const aw_context *context, test_case spec) {
+    spec.tokens = 20000;
+    const aw_problem whole = trial_problem(&spec);
+    for (int64_t tokens = 1; tokens <= 2000; tokens++) {
+        aw_plan plans[2];
+        for (int i = 0; i < 2; i++) {
+            aw_problem run = whole;
+            spec.tokens = i ? 10 * tokens : tokens;
+            aw_narrow_to_tokens(&run, 0, spec.tokens);
+            ASSERT_OK(aw_plan_moe(context, &run, false, &plans[i]));
+        }
+        if (plans[1].workspace_bytes > 10 * plans[0].workspace_bytes &&
+            !leaves_a_decode_row(&plans[0], &plans[1])) {
+            print_error("on %s, a tenth of the tokens need %lld bytes on %s\n", context->facts.name,
+                        (long long)plans[0].workspace_bytes, plans[0].kernel->name);
+            stop_at(plans[1].kernel, &spec, "the workspace grew more than tenfold",
+                    plans[1].workspace_bytes);
+        }
+    }
+}
+
+/* For the first two models: Qwen3.6-35B-A3B and a shard of it. */
+static void room_grows_no_faster_than_tokens_but_for_the_step_out_of_decode(void **state) {
+    (void)state;
+    const aw_context contexts[] = {
+        {.facts = recorded_h100}, {.facts = published_bi_v100}, planner(AW_DEVICE_CPU, NULL)};
+    for (int c = 0; c < COUNT_OF(contexts); c++) {
+        for (int64_t i = 0; i < 2 * TYPES; i++) {
+            test_tenfold_growth(&contexts[c], model_case(AW_OP_EXPERTS, i));
+            test_tenfold_growth(&contexts[c], model_case(AW_OP_MOE, i));
         }
     }
 }
@@ -295,6 +343,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_row_keeps_the_bound),
         cmocka_unit_test(the_chosen_row_keeps_the_bound),
+        cmocka_unit_test(room_grows_no_faster_than_tokens_but_for_the_step_out_of_decode),
         cmocka_unit_test(a_row_takes_any_run_of_its_tokens_in_no_more_room),
         cmocka_unit_test(no_workspace_has_room_for_dequantised_weights),
         cmocka_unit_test(the_size_query_needs_no_data),

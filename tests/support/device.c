@@ -18,6 +18,20 @@ const aw_facts recorded_h100 = {
     .hopper = true,
 };
 
+const aw_facts published_bi_v100 = {
+    .kind = AW_DEVICE_GPU,
+    .name = "Iluvatar BI-V100",
+    .processors = 16,
+    .memory_bytes = INT64_C(32) << 30,
+    .cache_bytes = INT64_C(32) << 20,
+    .warp_lanes = 64,
+    .compute_capability = 70,
+    .matrix_types = 1U << AW_BF16 | 1U << AW_F16,
+    .shared_bytes = 128 * 1024,
+    .driver_version = 10020,
+    .corex = true,
+};
+
 static test_device devices[2];
 static bool tried[2];
 
