@@ -261,6 +261,24 @@ static void each_call_reads_the_last_ones_output(subject *row) {
     }
 }
 
+/* As in a model, where each kind of kernel starts early behind the other kinds. */
+static void blocks_and_layers_read_each_others_output(subject *row) {
+    const int64_t tokens[] = {1, 12, 60, 700};
+    const aw_op ops[] = {AW_OP_MOE, AW_OP_DENSE, AW_OP_DENSE, AW_OP_MOE, AW_OP_DENSE};
+    for (int i = 0; i < (row->quick ? 1 : (subject_is_on_gpu(row) ? 4 : 2)); i++) {
+        test_case specs[COUNT_OF(ops)] = {busy_case(row, tokens[i])};
+        specs[0].constant_weights = true;
+        case_set_formats(&specs[0], row->format, row->format);
+        subject_fit_tokens(row, &specs[0]);
+        specs[0].product.depth = specs[0].product.features = specs[0].hidden;
+        for (int link = 1; link < COUNT_OF(specs); link++) {
+            specs[link] = specs[0];
+            specs[link].op = ops[link];
+        }
+        try_chain(row, specs, COUNT_OF(specs), ROLE_X);
+    }
+}
+
 static void the_experts_read_the_ids_just_routed(subject *row) {
     for (int64_t tokens = 1; tokens <= 30; tokens += 29) {
         test_case specs[2] = {busy_case(row, tokens)};
@@ -463,6 +481,8 @@ int main(void) {
         QUANTISED_TEST(bits_are_the_same_on_every_call, WEIGHT_OPS, IN_EVERY_FORMAT),
         QUANTISED_TEST(a_stale_workspace_is_as_good_as_a_fresh_one, WEIGHT_OPS, IN_SOME_FORMAT),
         QUANTISED_TEST(each_call_reads_the_last_ones_output, WEIGHT_OPS, IN_SOME_FORMAT),
+        SUBJECT_TEST(blocks_and_layers_read_each_others_output, AW_OP_MOE),
+        QUANTISED_TEST(blocks_and_layers_read_each_others_output, AW_OP_MOE, IN_EVERY_FORMAT),
     };
     return subject_run_all(tests, COUNT_OF(tests), true);
 }
