@@ -100,9 +100,24 @@ static void count_strides_in_bytes(aw_tensor *packed) {
     packed->stride[packed->rank - 2] = packed->stride[0] / aw_max(shape[0], 1);
 }
 
+static aw_problem product_problem(const trial *sketch) {
+    aw_problem problem;
+    if (sketch->spec.op == AW_OP_GROUPED) {
+        const aw_grouped_desc desc = product_grouped_desc(sketch, ON_DEVICE);
+        OK_OR_STOP(aw_grouped_problem(&desc, &problem));
+    } else {
+        const aw_linear_desc desc = product_linear_desc(sketch, ON_DEVICE);
+        OK_OR_STOP(aw_linear_problem(&desc, &problem));
+    }
+    return problem;
+}
+
 aw_problem trial_problem(const test_case *spec) {
     trial sketch = {.spec = *spec};
     plan_operands(&sketch);
+    if (case_is_product(spec)) {
+        return product_problem(&sketch);
+    }
     for (role which = 0; which < ROLE_COUNT; which++) {
         if (AW_IS_INT4(sketch.operands[which].view.dtype)) {
             count_strides_in_bytes(&sketch.operands[which].view);

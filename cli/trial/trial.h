@@ -25,8 +25,8 @@ typedef struct trial {
 
 typedef enum trial_side { ON_DEVICE, ON_HOST } trial_side;
 
-/* A case of the MoE operations as a row of the kernel table would see it. Its tensors point
- * nowhere. */
+/* A case as a row of the kernel table would see it. Its tensors point nowhere. A dense product is
+ * one that aw_linear could be given. */
 aw_problem trial_problem(const test_case *spec);
 
 /* What the library says to the case, without any memory being allocated. */

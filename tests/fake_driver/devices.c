@@ -161,6 +161,19 @@ aw_cu_result cuMemFree_v2(aw_cu_address address) {
     return result;
 }
 
+aw_cu_result cuMemGetInfo_v2(size_t *unused, size_t *total) {
+    aw_cu_device device = 0;
+    FAKE_TRY(cuCtxGetDevice(&device));
+    FAKE_TRY(cuDeviceTotalMem_v2(total, device));
+    *unused = *total;
+    pthread_mutex_lock(&allocations_lock);
+    for (const allocation *a = allocations; a; a = a->next) {
+        *unused -= a->object.context->device == device ? a->bytes : 0;
+    }
+    pthread_mutex_unlock(&allocations_lock);
+    return AW_CUDA_SUCCESS;
+}
+
 aw_cu_result cuStreamCreate(aw_cu_stream *stream, unsigned flags) {
     (void)flags;
     return fake_create(sizeof **stream, stream);

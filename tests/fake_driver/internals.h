@@ -10,6 +10,7 @@ AW_CU_REQUIRED(FAKE_DECLARE)
 AW_CU_OPTIONAL(FAKE_DECLARE)
 AW_CU_BEFORE_11(FAKE_DECLARE)
 AW_CU_FROM_11(FAKE_DECLARE)
+aw_cu_result cuMemGetInfo_v2(size_t *unused, size_t *total); /* for the tests alone */
 
 enum {
     INVALID_CONTEXT = 201,
