@@ -41,10 +41,14 @@ void aw_set_error(const char *format, ...) {
     memcpy(last_error, message, strlen(message) + 1);
 }
 
-bool aw_log_is_wanted(void) {
+static const char *log_setting(void) {
     const char *value = getenv("ANYWARP_LOG");
-    return value && value[0] && strcmp(value, "0") != 0;
+    return value && value[0] ? value : "0";
 }
+
+bool aw_log_is_wanted(void) { return strcmp(log_setting(), "0") != 0; }
+
+bool aw_log_names_launches(void) { return strcmp(log_setting(), "launches") == 0; }
 
 void aw_log_mute(bool muted) { log_muted = muted; }
 

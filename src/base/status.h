@@ -22,6 +22,7 @@ void aw_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)))
 
 /* Whether ANYWARP_LOG asks for the log now. */
 bool aw_log_is_wanted(void);
+bool aw_log_names_launches(void);
 
 /* One line on stderr. Call it only where ANYWARP_LOG asked for it. */
 void aw_log(const char *format, ...) __attribute__((format(printf, 1, 2)));

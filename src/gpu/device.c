@@ -118,6 +118,7 @@ void aw_gpu_restore_capture(const aw_gpu *gpu, unsigned mode) { exchange_capture
 
 static aw_status set_up(aw_gpu *gpu, int index, bool checked) {
     gpu->log = aw_log_is_wanted();
+    gpu->log_launches = aw_log_names_launches();
     AW_TRY(aw_modules_present());
     AW_TRY(aw_gpu_identify(gpu, index));
     AW_TRY(aw_graphs_decide(gpu));

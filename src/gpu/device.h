@@ -10,8 +10,9 @@ struct aw_gpu {
     aw_driver driver;
     aw_facts facts;
     int clock_khz;
-    bool log;    /* ANYWARP_LOG */
-    bool graphs; /* work is recorded in them for timing */
+    bool log;          /* ANYWARP_LOG */
+    bool log_launches; /* ANYWARP_LOG=launches */
+    bool graphs;       /* work is recorded in them for timing */
     aw_cu_device device;
     aw_cu_context context;
     bool holds_primary; /* or else the context is the caller's */

@@ -49,6 +49,10 @@ aw_status aw_gpu_launch_sized(aw_gpu *gpu, const aw_launch *launch, const void *
     if (launch->blocks < 1 || launch->blocks > INT32_MAX) {
         return AW_FAIL(AW_UNSUPPORTED, "%s cannot run as %" PRId64 " blocks", name, launch->blocks);
     }
+    if (gpu->log_launches) {
+        aw_log("  launching " AW_LAUNCH_FORMAT, name, launch->blocks, launch->threads,
+               launch->shared_bytes);
+    }
     if (gpu->launcher) {
         return aw_launcher_launch(gpu, launch, argument, argument_bytes, stream);
     }

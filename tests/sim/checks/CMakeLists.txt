@@ -45,6 +45,15 @@ foreach(suite hard_cases product_hard_cases)
     endforeach()
 endforeach()
 
+anywarp_sim_program(sim_stress_test ${PROJECT_SOURCE_DIR}/tests/stress_test.c sim_images)
+foreach(lanes IN LISTS widths)
+    anywarp_sim_test(sim_stress_${lanes} sim_stress_test ${lanes} ANYWARP_TEST_KERNEL=gpu
+                     ANYWARP_TEST_BUDGET=2 ANYWARP_STRESS_CALLS=200)
+endforeach()
+
+# For tests/python/test_sanitize_gpu.py.
+anywarp_sim_program(sim_entries_test ${PROJECT_SOURCE_DIR}/tests/entries_test.c sim_images)
+
 anywarp_sim_program(sim_decode_test decode_test.c sim_images)
 anywarp_sim_test(sim_decode sim_decode_test 64)
 

@@ -1,0 +1,215 @@
+/* Small cases that together launch every entry point of the GPU code, for tests/sanitize_gpu.py.
+ * With --list it prints the rows and entry points that this card has. */
+#include "support/subject.h"
+#include "support/testing.h"
+
+#include "probe/trial_kernel.h"
+#include "trial/product_trial.h"
+
+#include "context.h"
+#include "gpu/card_check.h"
+#include "gpu/device.h"
+#include "gpu/end_sums.h"
+#include "gpu/modules.h"
+#include "portable/behaviour.h"
+
+#include <math.h>
+#include <stdio.h>
+
+typedef enum shape { ONE_TOKEN, PAST_THE_TILE, UNALIGNED, SHAPE_COUNT } shape;
+
+/* A product's sum wraps every ring of stages. An unaligned one is large enough to be copied. */
+static test_case shaped_case(subject *row, shape kind) {
+    test_case spec = subject_case(row);
+    spec.unguarded = true;
+    spec.tokens = kind == ONE_TOKEN ? 1 : row->tile.tokens + 3;
+    spec.experts = 3;
+    spec.hidden = 256;
+    spec.width = spec.shared_width = 128;
+    spec.product.depth = 1024;
+    if (kind == UNALIGNED) {
+        spec.hidden = spec.product.depth = 200;
+        spec.width = spec.shared_width = 40;
+        spec.tokens = case_is_product(&spec) && row->tile.tokens >= 16 ? 264 : 5;
+        spec.product.features = 264;
+        spec.layouts[ROLE_X] = spec.layouts[ROLE_W] = LAYOUT_MISALIGNED;
+    }
+    return spec;
+}
+
+/* The workspace is an allocation that nothing has written, so that initcheck can follow it. */
+static void try_case(subject *row, test_case spec) {
+    subject_fit_tokens(row, &spec);
+    trial *call = subject_start(row, spec);
+    if (call) {
+        const device_block fresh = device_take(row->device, call->workspace_bytes, true);
+        call->workspace = fresh.memory;
+        subject_finish(row, call, trial_run(call));
+        device_give(row->device, fresh, true);
+    }
+}
+
+static void every_type(subject *row) {
+    for (int64_t i = 0; i < SHAPE_COUNT * row->dtype_count; i++) {
+        try_case(row, shaped_case(row, (shape)(i / row->dtype_count)));
+    }
+}
+
+/* The types take turns, so each meets every format, and every shape in some format. */
+static void every_format(subject *row) {
+    for (shape kind = 0; kind < SHAPE_COUNT; kind++) {
+        test_case spec = shaped_case(row, kind);
+        case_set_formats(&spec, row->format, row->format);
+        try_case(row, spec);
+    }
+}
+
+/* Enough for the sort to count them in a launch of its own. Most lead nowhere, which is quick. */
+static void many_routes(subject *row) {
+    test_case spec = subject_case(row);
+    spec.unguarded = true;
+    spec.tokens = 1100;
+    spec.top_k = 16;
+    spec.routes = ROUTES_LADDER;
+    if (row->tile.tokens >= 64) {
+        try_case(row, spec);
+    }
+}
+
+static void without_the_matrix_instruction(subject *row) {
+    if (!strstr(row->name, "gemm_portable_64x128")) {
+        return;
+    }
+    aw_context *context = row->device->context;
+    aw_gpu *gpu = context->device;
+    const unsigned types = context->facts.matrix_types;
+    context->facts.matrix_types = gpu->facts.matrix_types = 0;
+    for (int64_t i = 0; i < row->dtype_count; i++) {
+        try_case(row, shaped_case(row, PAST_THE_TILE));
+    }
+    context->facts.matrix_types = gpu->facts.matrix_types = types;
+}
+
+/* ---- The kernels of no row ---- */
+
+static void ends_sums(test_device *device, aw_dtype dtype) {
+    static const float zeros[5 * 70];
+    test_case spec = case_plain(AW_OP_DENSE, dtype);
+    spec.unguarded = true;
+    spec.product = (product_spec){.batch = 1, .features = 70, .beta = 2, .bias = BIAS_NARROW};
+    trial *call = trial_create(device, &spec);
+    const aw_linear_desc desc = product_linear_desc(call, ON_DEVICE);
+    aw_problem problem;
+    ASSERT_OK(aw_linear_problem(&desc, &problem));
+    const device_block sums = device_take(device, sizeof zeros, true);
+    ASSERT_OK(aw_copy_to_device(device->context, sums.memory, zeros, sizeof zeros, device->stream));
+    ASSERT_OK(aw_gpu_end_sums(device->context->device, &problem.product, (float *)sums.memory,
+                              device->stream));
+    assert_null(trial_verdict(call));
+    device_give(device, sums, true);
+    trial_destroy(call);
+}
+
+static void fills_reads_and_clears(test_device *device) {
+    float values[1001];
+    aw_context *context = device->context;
+    const device_block block = device_take(device, sizeof values, true);
+    const aw_tensor all_but_the_last = aw_matrix(block.memory, block.bytes, AW_F32, 10, 100);
+    ASSERT_OK(
+        aw_fill_random(context, block.memory, AW_F32, COUNT_OF(values), 1, 1, device->stream));
+    ASSERT_OK(aw_probe_read(context, block.memory, block.bytes, device->stream));
+    ASSERT_OK(aw_gpu_backend.clear(context->device, &all_but_the_last, device->stream));
+    if (!device->facts->corex) {
+        ASSERT_OK(aw_probe_occupy(context, 1, 1, device->stream));
+    }
+    ASSERT_OK(aw_copy_to_host(context, values, block.memory, block.bytes, device->stream));
+    assert_true(values[0] == 0 && values[999] == 0 && isnormal(values[1000]));
+    device_give(device, block, true);
+}
+
+static bool is_loaded(const aw_gpu *gpu, int entry) {
+    return gpu->functions[entry] || gpu->kernels[entry];
+}
+
+/* Each writes something into zeros. The probe's own tests judge what. */
+static void watches_the_card(aw_gpu *gpu) {
+    const struct {
+        aw_launch launch;
+        int64_t bytes;
+    } watchers[] = {
+        {{.entry = AW_ENTRY_watch_warps, .blocks = 1, .threads = AW_WATCH_THREADS},
+         AW_WATCH_THREADS * sizeof(aw_warp_sight)},
+        {{.entry = AW_ENTRY_try_syncwarp, .blocks = 1, .threads = AW_WATCH_THREADS},
+         sizeof(aw_syncwarp_trial)},
+        {{.entry = AW_ENTRY_try_double, .blocks = 1, .threads = 1}, sizeof(aw_double_trial)},
+        {{.entry = AW_ENTRY_watch_matrix, .blocks = 2, .threads = gpu->facts.warp_lanes},
+         sizeof(aw_layout_trial)},
+    };
+    for (int i = 0; i < COUNT_OF(watchers); i++) {
+        const bool of_matrix = watchers[i].launch.entry == AW_ENTRY_watch_matrix;
+        char *data = allocate_or_stop(watchers[i].bytes);
+        aw_layout_args args = {0};
+        if (is_loaded(gpu, (int)watchers[i].launch.entry)) {
+            ASSERT_OK(run_trial_kernel(gpu, &watchers[i].launch, &args,
+                                       of_matrix ? sizeof args : sizeof(aw_trial_args), data,
+                                       watchers[i].bytes));
+            assert_true(memcmp(data, data + 1, (size_t)watchers[i].bytes - 1) != 0 ||
+                        (of_matrix && !gpu->facts.matrix_types));
+        }
+        free(data);
+    }
+}
+
+/* They go with the routing, of which a GPU has one row. */
+static void the_kernels_of_no_row(subject *row) {
+    aw_gpu *gpu = row->device->context->device;
+    bool switched = false;
+    if (!subject_is_on_gpu(row)) {
+        return;
+    }
+    ASSERT_OK(aw_gpu_enter(gpu, &switched));
+    for (aw_dtype dtype = AW_F32; dtype <= AW_BF16; dtype++) {
+        ends_sums(row->device, dtype);
+    }
+    fills_reads_and_clears(row->device);
+    watches_the_card(gpu);
+    ASSERT_OK(aw_check_card(gpu));
+    aw_gpu_leave(gpu, switched);
+    row->cases.passed++;
+}
+
+static int list_rows_and_entries(void) {
+    const test_device *device = device_open(AW_DEVICE_GPU);
+    if (!device) {
+        return EXIT_FAILURE;
+    }
+    printf("card %s\n", device->facts->name);
+    for (int i = 0; i < aw_kernel_count(); i++) {
+        const aw_kernel *row = aw_kernel_at(i);
+        if (row->device == AW_DEVICE_GPU && !row->vendor &&
+            subject_takes_a_plain_case(row, device->facts)) {
+            printf("row %s\n", row->name);
+        }
+    }
+    for (int entry = 0; entry < AW_ENTRY_COUNT; entry++) {
+        printf("%s %s\n", is_loaded(device->context->device, entry) ? "entry" : "absent",
+               aw_entry_name((aw_entry)entry));
+    }
+    device_close_all();
+    return EXIT_SUCCESS;
+}
+
+int main(int argc, char **argv) {
+    static const subject_test tests[] = {
+        SUBJECT_TEST(every_type, ALL_OPS),
+        QUANTISED_TEST(every_format, WEIGHT_OPS, IN_EVERY_FORMAT),
+        SUBJECT_TEST(many_routes, AW_OP_EXPERTS),
+        SUBJECT_TEST(without_the_matrix_instruction, AW_OP_DENSE),
+        QUANTISED_TEST(without_the_matrix_instruction, AW_OP_DENSE, IN_FP8),
+        SUBJECT_TEST(the_kernels_of_no_row, AW_OP_ROUTE),
+    };
+    if (argc > 1 && strcmp(argv[1], "--list") == 0) {
+        return list_rows_and_entries();
+    }
+    return subject_run_all(tests, COUNT_OF(tests), false);
+}
