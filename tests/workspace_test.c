@@ -170,7 +170,7 @@ static void room_grows_no_faster_than_tokens_but_for_the_step_out_of_decode(void
     const aw_context contexts[] = {
         {.facts = recorded_h100}, {.facts = published_bi_v100}, planner(AW_DEVICE_CPU, NULL)};
     for (int c = 0; c < COUNT_OF(contexts); c++) {
-        for (int64_t i = 0; i < 2 * TYPES; i++) {
+        for (int i = 0; i < 2 * TYPES; i++) {
             test_tenfold_growth(&contexts[c], model_case(AW_OP_EXPERTS, i));
             test_tenfold_growth(&contexts[c], model_case(AW_OP_MOE, i));
         }
