@@ -2,16 +2,28 @@
 #ifndef AW_HOPPER_ARGS_H
 #define AW_HOPPER_ARGS_H
 
+#include "../../src/base/formats.h"
 #include "portable/args.h"
 
-/* A chunk is 64 elements of a row: the 128 bytes that one swizzle spans. */
+/* A chunk is 64 elements of a row: the 128 bytes that one swizzle spans. Quantised weights come
+ * 128 columns at a time. */
 enum { AW_CHUNK_COLUMNS = 64, AW_CHUNK_BYTES = 128 };
+
+/* What eight rows of a box take for a chunk, or for 128 quantised columns. */
+#define AW_BAND_BYTES(dtype)                                                                       \
+    (AW_IS_INT4(dtype) ? AW_RECORD_BYTES(dtype) : AW_BAND_ROWS * AW_CHUNK_BYTES)
 
 enum { AW_HOPPER_SHARED_BYTES = 227 * 1024 }; /* the most that a block can have */
 
 typedef struct aw_tma {
     uint64_t opaque[16];
 } __attribute__((aligned(64))) aw_tma;
+
+/* Matrices of weights. A map of FP8 counts pairs of them, and one of int4 words and bands. */
+typedef struct aw_weight_source {
+    aw_tma map;
+    aw_scales scales;
+} aw_weight_source;
 
 /* ---- The streaming kernels ---- */
 
@@ -20,8 +32,12 @@ enum {
     AW_STREAM_TOKENS = 16, /* tokens that one pass over the weights serves */
     AW_STREAM_CHUNKS = 4,  /* the most that a warp fetches at a time */
     AW_STREAM_SLOT_BYTES = AW_STREAM_ROWS * AW_STREAM_CHUNKS * AW_CHUNK_BYTES,
+    AW_STREAM_INT4_SLOT_BYTES = 10 * 1024,     /* eight records in a box */
+    AW_STREAM_FP8_DOWN_SLOT_BYTES = 4 * 1024,  /* short steps, since they take longer to multiply */
+    AW_STREAM_INT4_DOWN_SLOT_BYTES = 6 * 1024, /* four */
     AW_STREAM_WARPS = 8,
-    AW_STREAM_DOWN_WARPS = 16,                    /* at most */
+    AW_STREAM_DOWN_WARPS = 16, /* at most */
+    AW_STREAM_SCALED_STATIC_BYTES = 11 * 1024,
     AW_STREAM_STATIC_BYTES = 9 * 1024,            /* of shared memory, at most */
     AW_STREAM_PARTIAL_BYTES = AW_STREAM_ROWS * 4, /* one token's sums for a tile */
     AW_STREAM_MAX_ROUTES = 256,
@@ -39,20 +55,22 @@ typedef struct aw_rows {
 typedef struct aw_stream_product {
     aw_rows input, output;
     int32_t features;    /* 0 if the product is absent */
-    int32_t chunks;      /* the length of the sum */
+    int32_t dtype;       /* of the weights */
+    int32_t chunks;      /* the length of the sum; if they are quantised, in 128 columns */
     int32_t step_chunks; /* the depth of the tensor maps' boxes */
     int32_t parts;       /* down: warps share the sum in this many parts... */
     int32_t part_chunks; /* ...of this length */
 } aw_stream_product;
 
 typedef struct aw_stream_args {
-    aw_tma maps[3]; /* each product's weights, then the shared expert's up rows */
+    aw_weight_source weights[4]; /* each product's, then each one's up rows */
     aw_stream_product products[2];
     /* With logits, each block routes the tokens by itself, and ids and weights are optional
      * outputs. */
     aw_routes routes;
     aw_view logits, gate_logits, y;
-    aw_ending ending; /* of the linear kernel */
+    aw_ending ending;   /* of the linear kernel */
+    int32_t team_warps; /* that share a tile of quantised weights, in all but down: 1, 2, 4 or 8 */
     int32_t renormalize;
     int32_t constant_weights;
 } aw_stream_args;
@@ -65,6 +83,8 @@ enum {
     AW_BOX_BYTES = 64 * AW_CHUNK_BYTES,
     AW_DENSE_STORE_ROWS = 16, /* in a box of y */
     AW_DENSE_MAX_STAGES = 16,
+    AW_SCALED_DENSE_TOKENS = 160, /* these two hold for quantised weights */
+    AW_SCALED_DENSE_STAGES = 12,
     /* All but two boxes for each consumer's results, and the barriers. */
     AW_DENSE_RING_BYTES = AW_HOPPER_SHARED_BYTES - 2 * AW_DENSE_CONSUMERS * AW_BOX_BYTES - 1024
 };
@@ -76,6 +96,9 @@ typedef struct aw_dense_factor {
 
 typedef struct aw_dense_args {
     aw_tma input_map, weight_map, output_map;
+    aw_scales scales;
+    int32_t weight_dtype;
+    int32_t weight_bytes; /* in a chunk, or for quantised weights a stage, which is two chunks */
     aw_dense_factor input, weight;
     aw_batch output;
     aw_ending ending;
@@ -103,6 +126,10 @@ enum {
     AW_NARROW_TOKENS = 64,
     AW_WIDE_CONSUMERS = 2,
     AW_WIDE_TOKENS = 176,
+    AW_SCALED_CONSUMERS = 2, /* quantised weights need registers for a second set of sums */
+    AW_SCALED_NARROW_TOKENS = 32,
+    AW_FP8_WIDE_TOKENS = 112,
+    AW_INT4_WIDE_TOKENS = 96,
     AW_STRIP_FEATURES = 256, /* of one token: what a warp sums with 16 bytes a lane */
     AW_WARP_STRIPS = 4       /* that a warp sums at a time */
 };
@@ -115,21 +142,22 @@ typedef struct aw_grouped_product {
     aw_rows input, output;
     int32_t epilogue;
     int32_t features, depth;
-    int32_t second_map;   /* a tile is two boxes: the second comes from this map... */
-    int32_t second_row;   /* ...and lies this many rows further on */
-    int32_t job_features; /* a job is one or more tiles side by side */
+    int32_t second_source; /* a tile is two boxes: the second comes from these weights... */
+    int32_t second_row;    /* ...and lies this many rows further on */
+    int32_t job_features;  /* a job is one or more tiles side by side */
     int32_t jobs; /* for each token tile, and for down each band; 0 if the product is absent */
 } aw_grouped_product;
 
 typedef struct aw_grouped_args {
-    aw_tma maps[AW_GROUPED_PRODUCTS + 1]; /* each product's weights, then the shared up rows */
-    aw_grouped_product products[AW_GROUPED_PRODUCTS]; /* a grouped product takes gate-up's place */
+    aw_weight_source weights[AW_GROUPED_PRODUCTS + 2]; /* each product's, then the up rows */
+    aw_grouped_product products[AW_GROUPED_PRODUCTS];  /* a grouped product takes gate-up's place */
     aw_plan plan;
     aw_combine_args sum;
     /* All zero at launch: the next ticket, then the finished down jobs of each band, then the
      * finished gate-up jobs of each of the shared expert's token tiles and of the plan's. */
     int32_t *counters;
     int32_t tokens;
+    int32_t weight_dtype;
     /* The columns of y are finished band by band, so that the routes' rows can stay in L2. */
     int32_t bands;
     int32_t band_features; /* whole strips */

@@ -5,24 +5,33 @@
 // is a box of weights for each consumer and then the inputs.
 //
 //   warps 0, 1    each fetch a box of weights by TMA (free, full)
-//   warps 2, 3    fetch the inputs; one warp would issue all these too slowly for a small tile
+//   warps 2, 3    fetch the inputs; one warp would issue all these too slowly for a small tile.
+//                 Beside quantised weights they lie along the sum, and warp 3 fetches FP8's scales
 //   consumers     multiply, then store, while the next tile's stages fill
 //
 // The two blocks of a pair take adjacent features, and each fetches half of the inputs for both.
 // The blocks that split a sum take one tile and end. Whatever lies past an end reads as zero.
 #include "hopper/dense_store.cuh"
+#include "hopper/scaled_loop.cuh"
 
 namespace aw {
+
+constexpr int kBoxBands = 64 / AW_BAND_ROWS;
 
 struct DenseShared {
     char ring[AW_DENSE_RING_BYTES];
     char results[AW_DENSE_CONSUMERS][2 * AW_BOX_BYTES];
     Barrier full[AW_DENSE_MAX_STAGES], free[AW_DENSE_MAX_STAGES];
+    float scales[AW_SCALED_DENSE_STAGES][AW_DENSE_CONSUMERS * kBoxBands];
 };
 static_assert(AW_DENSE_RING_BYTES % kGroupBytes == 0, "the swizzle needs aligned boxes");
 static_assert(sizeof(DenseShared) <= AW_HOPPER_SHARED_BYTES, "the ring is too large");
 
-template <typename T> struct Dense {
+template <typename T, Format kFormat> struct Dense {
+    static constexpr bool kScaled = kFormat != kPlain;
+    static constexpr int kTokens = kScaled ? AW_SCALED_DENSE_TOKENS : AW_DENSE_TOKENS;
+    using Sums = float[1][kTokens / 2];
+
     const aw_dense_args &args;
     DenseShared &shared;
 
@@ -31,8 +40,14 @@ template <typename T> struct Dense {
         return args.paired ? 0 : cluster_rank() * args.split_steps;
     }
     __device__ int steps() const { return min(args.split_steps, args.steps - first_step()); }
-    __device__ int weight_bytes() const { return args.consumers * AW_BOX_BYTES; }
-    __device__ int chunk_bytes() const { return weight_bytes() + args.height * AW_CHUNK_BYTES; }
+    __device__ int box_bytes() const { return kBoxBands * band_bytes<kFormat>(args.weight_dtype); }
+    __device__ int input_bytes() const { return args.height * AW_CHUNK_BYTES; }
+    __device__ int chunk_bytes() const {
+        return kScaled ? input_bytes() : args.weight_bytes + input_bytes();
+    }
+    __device__ int stage_bytes() const {
+        return (kScaled ? args.weight_bytes : 0) + args.chunks * chunk_bytes();
+    }
 
     // Within a run of token tiles, neighbouring numbers share their weights.
     __device__ Patch find(unsigned index) const {
@@ -50,7 +65,7 @@ template <typename T> struct Dense {
 
     __device__ void set_up() const {
         if (threadIdx.x < args.stages) {
-            shared.full[threadIdx.x].init(1);
+            shared.full[threadIdx.x].init(kFormat == kFp8 ? 1 + kLanes : 1);
             shared.free[threadIdx.x].init(args.consumers * kWarpgroup / kLanes << args.paired);
             fence_proxy_async();
         }
@@ -78,7 +93,7 @@ template <typename T> struct Dense {
             args.token_tiles == 1 && (args.weight.batched || args.tiles == args.feature_tiles);
         return {&args.weight_map,
                 box < args.consumers,
-                box * AW_BOX_BYTES,
+                box * box_bytes(),
                 64 * box,
                 0,
                 args.weight.across != 0,
@@ -94,7 +109,7 @@ template <typename T> struct Dense {
         const int skipped = pair_rank() * (across ? 32 : args.height / 2);
         return {&args.input_map,
                 across ? (args.height / 64 + 1 - box) / 2 : box == 0,
-                weight_bytes() + box * AW_BOX_BYTES + skipped * AW_CHUNK_BYTES,
+                args.weight_bytes + box * AW_BOX_BYTES + skipped * AW_CHUNK_BYTES,
                 across ? 64 * box : skipped,
                 across ? skipped : 0,
                 across,
@@ -107,6 +122,7 @@ template <typename T> struct Dense {
         const bool weights = warp < AW_DENSE_CONSUMERS;
         const Feed feed = weights ? weight_feed(warp) : input_feed(warp - AW_DENSE_CONSUMERS);
         const int bytes = uniform(chunk_bytes());
+        const int stage = uniform(stage_bytes());
         char *const first_box = shared.ring + uniform(feed.offset);
         Cursor cursor = {args.stages};
 #pragma unroll 1
@@ -124,7 +140,7 @@ template <typename T> struct Dense {
 #pragma unroll 1
             for (int term = first_term; term < end_term; term += step_terms, cursor.advance()) {
                 Barrier &full = shared.full[cursor.index];
-                char *to = first_box + cursor.index * args.chunks * bytes;
+                char *to = first_box + cursor.index * stage;
                 const auto load = [&](char *box, int box_row, int box_term) {
                     const int x = feed.across ? box_row : box_term;
                     const int y = feed.across ? box_term : box_row;
@@ -137,7 +153,13 @@ template <typename T> struct Dense {
                 shared.free[cursor.index].wait(cursor.parity ^ 1);
                 if (elect_one()) {
                     if (warp == 0) {
-                        full.arrive_expecting(args.chunks * bytes);
+                        full.arrive_expecting(
+                            kScaled ? args.consumers * box_bytes() + args.chunks * bytes : stage);
+                    }
+                    if (kScaled && weights) {
+                        load_box<kFormat>(to, args.weight_map, args.weight_dtype, matrix, row, term,
+                                          full, feed.policy);
+                        continue;
                     }
 #pragma unroll 1
                     for (int own = term; own < term + step_terms;
@@ -148,6 +170,29 @@ template <typename T> struct Dense {
                         }
                     }
                 }
+            }
+        }
+    }
+
+    __device__ void produce_scales() const {
+        if (!args.constant_weights) {
+            wait_for_previous_kernel();
+        }
+        const int band = lane_index() % (AW_DENSE_CONSUMERS * kBoxBands);
+        Cursor cursor = {args.stages};
+#pragma unroll 1
+        for (int index = cluster_index(); index < args.tiles; index += cluster_count()) {
+            const Patch tile = find(index);
+            const int row = min(tile.first_feature + band * AW_BAND_ROWS, args.features - 1);
+#pragma unroll 1
+            for (int step = 0; step < steps(); ++step, cursor.advance()) {
+                BlockScale scale;
+                scale.load(args.scales, tile.matrix, row, first_step() + step);
+                shared.free[cursor.index].wait(cursor.parity ^ 1);
+                if (band == lane_index()) {
+                    shared.scales[cursor.index][band] = scale.value();
+                }
+                shared.full[cursor.index].arrive();
             }
         }
     }
@@ -167,8 +212,8 @@ template <typename T> struct Dense {
     }
 
     template <bool kAcrossWeights>
-    __device__ __forceinline__ void sum(DenseSums (&sums)[1], const Operands<1> &from, int rows,
-                                        Cursor &cursor) const {
+    __device__ __forceinline__ void sum_plain(Sums &sums, const Operands<1> &from, int rows,
+                                              Cursor &cursor) const {
         if (args.input.across) {
             multiply<T, kAcrossWeights, true>(sums, from, rows, steps(), *this, cursor);
         } else {
@@ -176,15 +221,36 @@ template <typename T> struct Dense {
         }
     }
 
-    __device__ __forceinline__ void consume(int consumer) const {
+    __device__ __forceinline__ void sum(Sums &sums, int consumer, int rows, Cursor &cursor) const {
         const uint32_t ring = shared_address(shared.ring);
-        const Operands<1> from = {{matrix_descriptor(ring + consumer * AW_BOX_BYTES, kGroupBytes)},
-                                  matrix_descriptor(ring + weight_bytes(), kGroupBytes),
-                                  chunk_bytes(),
-                                  args.chunks};
-        MappedStore<T> mapped(args, shared.results[consumer], consumer);
+        const uint64_t inputs = matrix_descriptor(ring + args.weight_bytes, kGroupBytes);
+        if constexpr (kScaled) {
+            const ScaledOperands from = {shared.ring,
+                                         shared.scales[0],
+                                         inputs,
+                                         input_bytes(),
+                                         stage_bytes(),
+                                         AW_DENSE_CONSUMERS * kBoxBands,
+                                         args.weight_dtype,
+                                         consumer * kBoxBands + 2 * warp_in_group(),
+                                         0,
+                                         1};
+            multiply_scaled<T, kFormat>(sums, from, rows, steps(), *this, cursor);
+        } else {
+            const Operands<1> from = {
+                {matrix_descriptor(ring + consumer * AW_BOX_BYTES, kGroupBytes)},
+                inputs,
+                chunk_bytes(),
+                args.chunks};
+            args.weight.across ? sum_plain<true>(sums, from, rows, cursor)
+                               : sum_plain<false>(sums, from, rows, cursor);
+        }
+    }
+
+    __device__ __forceinline__ void consume(int consumer) const {
+        MappedStore<T, kTokens> mapped(args, shared.results[consumer], consumer);
         Cursor cursor = {args.stages};
-        DenseSums sums[1] = {};
+        Sums sums = {};
 #pragma unroll 1
         for (int index = cluster_index(); index < args.tiles; index += cluster_count()) {
             Patch patch = find(index);
@@ -193,11 +259,7 @@ template <typename T> struct Dense {
                 wait_for_previous_kernel();
                 let_next_kernel_start();
             }
-            if (args.weight.across) {
-                sum<true>(sums, from, patch.rows, cursor);
-            } else {
-                sum<false>(sums, from, patch.rows, cursor);
-            }
+            sum(sums, consumer, patch.rows, cursor);
             if (args.mapped_output) {
                 mapped.store(sums[0], patch);
                 continue;
@@ -223,7 +285,8 @@ template <typename T> struct Dense {
         const int consumer = uniform(threadIdx.x / kWarpgroup) - 1;
         if (consumer < 0) {
             shrink_registers<56>();
-            block.produce(uniform(warp_index()));
+            const int warp = uniform(warp_index());
+            kFormat == kFp8 &&warp == 3 ? block.produce_scales() : block.produce(warp);
         } else {
             grow_registers<224>();
             if (consumer < args.consumers) {
@@ -235,11 +298,13 @@ template <typename T> struct Dense {
 
 } // namespace aw
 
-#define AW_DENSE_ENTRY(T)                                                                          \
-    extern "C" __global__ void __launch_bounds__((AW_DENSE_CONSUMERS + 1) * aw::kWarpgroup, 1)     \
-        aw_dense_##T(const __grid_constant__ aw_dense_args args) {                                 \
-        aw::Dense<aw::T>::run(args);                                                               \
+#define AW_DENSE_ENTRY(name, T, format, threads)                                                   \
+    extern "C" __global__ void __launch_bounds__(threads, 1)                                       \
+        name(const __grid_constant__ aw_dense_args args) {                                         \
+        aw::Dense<T, format>::run(args);                                                           \
     }
 
-AW_DENSE_ENTRY(bf16)
-AW_DENSE_ENTRY(f16)
+constexpr int kDenseThreads = (AW_DENSE_CONSUMERS + 1) * aw::kWarpgroup;
+AW_FOR_TYPES(AW_DENSE_ENTRY, dense, kPlain, kDenseThreads)
+AW_FOR_TYPES(AW_DENSE_ENTRY, dense_fp8, kFp8, kDenseThreads)
+AW_FOR_TYPES(AW_DENSE_ENTRY, dense_int4, kInt4, kDenseThreads)

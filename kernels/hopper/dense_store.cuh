@@ -6,8 +6,6 @@
 
 namespace aw {
 
-using DenseSums = float[AW_DENSE_TOKENS / 2];
-
 // A warpgroup's part of a tile.
 struct Patch {
     int matrix;
@@ -19,22 +17,24 @@ __device__ inline int warp_in_group() { return warp_index() % (kWarpgroup / kLan
 
 // The usual case: 16-bit rows that TMA can store, and no beta. The sums end in registers and leave
 // by 64 tokens at a time, through two swizzled boxes in turn.
-template <typename T> class MappedStore {
+template <typename T, int kTokens> class MappedStore {
+    static constexpr int kSums = kTokens / 2;
+
   public:
     __device__ MappedStore(const aw_dense_args &args, char *boxes, int consumer)
         : args_(args), boxes_(boxes), barrier_(1 + consumer) {}
 
-    __device__ __forceinline__ void store(DenseSums &sums, const Patch &patch) {
+    __device__ __forceinline__ void store(float (&sums)[kSums], const Patch &patch) {
         end_sums(sums, patch);
         const int token = lane_index() / 16 * 8 + lane_index() % 8;
         const int own = token * AW_CHUNK_BYTES +
                         ((2 * warp_in_group() + lane_index() / 8 % 2) ^ token % 8) * 16;
 #pragma unroll
-        for (int first = 0; first < AW_DENSE_TOKENS; first += 64) {
+        for (int first = 0; first < kTokens; first += 64) {
             if (first < patch.rows) {
                 char *box = boxes_ + turn_ * AW_BOX_BYTES;
 #pragma unroll
-                for (int row = 0; row < 64; row += 16) {
+                for (int row = 0; row < 64 && first + row < kTokens; row += 16) {
                     const float *from = sums + (first + row) / 2;
                     const auto pair = [&](int i) { return pack<T>(from[i], from[i + 1]); };
                     stmatrix_x4_trans(box + row * AW_CHUNK_BYTES + own,
@@ -54,11 +54,9 @@ template <typename T> class MappedStore {
     }
 
   private:
-    static constexpr int kSums = AW_DENSE_TOKENS / 2;
-
     __device__ static bool sends() { return threadIdx.x % kWarpgroup == 0; }
 
-    __device__ __forceinline__ void end_sums(DenseSums &sums, const Patch &patch) const {
+    __device__ __forceinline__ void end_sums(float (&sums)[kSums], const Patch &patch) const {
         const aw_ending &ending = args_.ending;
         if (ending.alpha != 1.0F || ending.bias.data != nullptr) {
             float bias[2] = {};
@@ -80,7 +78,7 @@ template <typename T> class MappedStore {
         } else if (ending.activation != AW_IDENTITY) {
             // A loop keeps the code short. Each turn moves the next quarter to the front.
 #pragma unroll 1
-            for (int token = 0; token < AW_DENSE_TOKENS; token += AW_DENSE_TOKENS / 4) {
+            for (int token = 0; token < kTokens; token += kTokens / 4) {
                 float quarter[kSums / 4];
 #pragma unroll
                 for (int s = 0; s < kSums; ++s) {
@@ -136,8 +134,8 @@ __device__ inline float4 add_parts(const float *own, int splits) {
     return total;
 }
 
-template <typename T>
-__device__ __forceinline__ void store_any(const aw_dense_args &args, const DenseSums &sums,
+template <typename T, int kSums>
+__device__ __forceinline__ void store_any(const aw_dense_args &args, const float (&sums)[kSums],
                                           const Patch &patch, SumRow *rows, int consumer) {
     constexpr int kQuads = 64 / 4;
     constexpr int kRowsAtOnce = kWarpgroup / kQuads;
@@ -153,7 +151,7 @@ __device__ __forceinline__ void store_any(const aw_dense_args &args, const Dense
         const int end = min(first + held, patch.rows);
         float *own = &rows[lane_index() % 4 * 2 - first][16 * warp_in_group() + lane_index() / 4];
 #pragma unroll
-        for (int s = 0; s < AW_DENSE_TOKENS / 2; s += 8) {
+        for (int s = 0; s < kSums; s += 8) {
             if (2 * s >= first && 2 * s < end) {
 #pragma unroll
                 for (int i = 0; i < 8; ++i) {

@@ -10,7 +10,8 @@
 //   warp 0       draws a ticket when the loaders ask (want_job), finds the job's rows, waits for
 //                the jobs that it needs, and posts it (job_posted)
 //   warp 1       tells other blocks of a finished job (job_done), and frees its entry (job_free)
-//   warps 2, 3   fill a stage (stage_free): weights by TMA, input rows by cp.async (stage_full)
+//   warps 2, 3   fill a stage (stage_free): weights by TMA, input rows by cp.async (stage_full);
+//                warp 3 adds the scales of FP8
 //   the rest     multiply and store, or sum
 //
 // A job waits only for lower tickets, and only running blocks hold tickets, so the kernel finishes
@@ -19,28 +20,33 @@
 #include "hopper/grouped_jobs.cuh"
 #include "hopper/grouped_store.cuh"
 #include "hopper/grouped_sum.cuh"
-#include "hopper/main_loop.cuh"
+#include "hopper/scaled_loop.cuh"
 
 namespace aw {
 
 constexpr int kLoaders = 2 * kLanes;
 constexpr int kPostedJobs = 3;
 
-template <typename T, int kConsumers, int kTokens, int kStages> struct Grouped {
+template <typename T, Format kFormat, int kConsumers, int kTokens, int kStages> struct Grouped {
     static constexpr int kTileRows = kConsumers * AW_CONSUMER_ROWS;
-    static constexpr int kBoxBytes = kTileRows / 2 * AW_CHUNK_BYTES;
+    static constexpr int kBoxBands = kTileRows / 2 / AW_BAND_ROWS;
+    static constexpr int kBoxBytes =
+        kBoxBands * (kFormat == kInt4 ? AW_RECORD_BYTES(AW_INT4_G32) : kGroupBytes); // at most
+    static constexpr int kChunks = kFormat == kPlain ? 1 : 2;
+    static constexpr int kStageColumns = kChunks * AW_CHUNK_COLUMNS;
     static constexpr int kConsumerWarps = kConsumers * kWarpgroup / kLanes;
     using Sums = float[2][kTokens / 2];
 
     struct Stage {
-        char weights[2][kBoxBytes];
-        char inputs[kTokens * AW_CHUNK_BYTES];
+        char weights[2 * kBoxBytes];
+        char inputs[kChunks][kTokens * AW_CHUNK_BYTES];
     };
     static_assert(sizeof(Stage) % kGroupBytes == 0, "the swizzle needs aligned stages");
 
     struct Shared {
         Stage stages[kStages];
         Turntable tables[kConsumerWarps][2];
+        float scales[kStages][kFormat == kFp8 ? 2 * kBoxBands : 1];
         Job jobs[kPostedJobs];
         int places[kPostedJobs][kTokens]; // of a tile's rows: in x for gate-up, in outputs for down
         Barrier stage_full[kStages], stage_free[kStages];
@@ -59,7 +65,7 @@ template <typename T, int kConsumers, int kTokens, int kStages> struct Grouped {
     __device__ void set_up() {
         if (threadIdx.x == 0) {
             for (int i = 0; i < kStages; ++i) {
-                shared.stage_full[i].init(kLoaders + 1);
+                shared.stage_full[i].init(kLoaders + 1 + (kFormat == kFp8 ? kLanes : 0));
                 shared.stage_free[i].init(kConsumerWarps);
             }
             for (int i = 0; i < kPostedJobs; ++i) {
@@ -72,7 +78,8 @@ template <typename T, int kConsumers, int kTokens, int kStages> struct Grouped {
         }
         const int product = threadIdx.x - kLanes;
         if (product >= 0 && product < AW_GROUPED_PRODUCTS && args.products[product].jobs > 0) {
-            prefetch_tensor_map(&args.maps[product]);
+            prefetch_tensor_map(&args.weights[product].map);
+            prefetch_tensor_map(&args.weights[args.products[product].second_source].map);
         }
         __syncthreads();
     }
@@ -181,32 +188,41 @@ template <typename T, int kConsumers, int kTokens, int kStages> struct Grouped {
             const int step = tile_features(product);
             // Asking late keeps a block from holding work that an idle one could take.
             int steps_before_asking = max(0, ceil_div(job.end_feature - job.first_feature, step) *
-                                                     ceil_div(depth, AW_CHUNK_COLUMNS) -
+                                                     ceil_div(depth, kStageColumns) -
                                                  kStages);
 
             for (int feature = job.first_feature; feature < job.end_feature; feature += step) {
-                for (int column = 0; column < depth; column += AW_CHUNK_COLUMNS) {
+                for (int column = 0; column < depth; column += kStageColumns) {
                     Stage &stage = shared.stages[cursor.index];
                     Barrier &full = shared.stage_full[cursor.index];
                     if (steps_before_asking-- == 0 && loader == 0) {
                         shared.want_job.arrive();
                     }
+                    const bool scales = kFormat == kFp8 && loader >= kLanes;
+                    const BlockScale scale =
+                        scales ? load_scale(job, feature, column) : BlockScale();
                     shared.stage_free[cursor.index].wait(cursor.parity ^ 1);
                     if (loader == 0) {
                         load_weights(job, stage, full, feature, column);
                     }
-                    const bool inside = column + own_column < depth;
-                    const char *from =
-                        product.input.data + (inside ? column + own_column : 0) * sizeof(T);
-                    const uint32_t to = shared_address(stage.inputs) + own_offset;
 #pragma unroll
-                    for (int pass = 0; pass < kPasses; ++pass) {
-                        if (rows[pass] >= 0) {
-                            cp_async_16(to + pass * kGroupBytes, from, rows[pass], stride,
-                                        inside ? 16 : 0);
+                    for (int chunk = 0; chunk < kChunks; ++chunk) {
+                        const int own = column + chunk * AW_CHUNK_COLUMNS + own_column;
+                        const char *from = product.input.data + (own < depth ? own : 0) * sizeof(T);
+                        const uint32_t to = shared_address(stage.inputs[chunk]) + own_offset;
+#pragma unroll
+                        for (int pass = 0; pass < kPasses; ++pass) {
+                            if (rows[pass] >= 0) {
+                                cp_async_16(to + pass * kGroupBytes, from, rows[pass], stride,
+                                            own < depth ? 16 : 0);
+                            }
                         }
                     }
                     full.arrive_after_copies();
+                    if (scales) {
+                        shared.scales[cursor.index][lane_index()] = scale.value();
+                        full.arrive();
+                    }
                     cursor.advance();
                 }
             }
@@ -219,11 +235,26 @@ template <typename T, int kConsumers, int kTokens, int kStages> struct Grouped {
                                  int column) {
         const aw_grouped_product &product = args.products[job.product];
         const uint64_t policy = job.sole_reader && args.keep_rows ? kEvictFirst : kEvictNormal;
-        full.arrive_expecting(sizeof stage.weights);
-        tma_load_3d(stage.weights[0], &args.maps[job.product], column, feature, job.expert, full,
-                    policy);
-        tma_load_3d(stage.weights[1], &args.maps[product.second_map], column,
-                    feature + product.second_row, job.expert, full, policy);
+        const int dtype = args.weight_dtype;
+        const int box_bytes = kBoxBands * band_bytes<kFormat>(dtype);
+        full.arrive_expecting(2 * box_bytes);
+        load_box<kFormat>(stage.weights, args.weights[job.product].map, dtype, job.expert, feature,
+                          column, full, policy);
+        load_box<kFormat>(stage.weights + box_bytes, args.weights[product.second_source].map, dtype,
+                          job.expert, feature + product.second_row, column, full, policy);
+    }
+
+    // Of the tile's band that has this lane's number.
+    __device__ BlockScale load_scale(const Job &job, int feature, int column) const {
+        static_assert(kFormat != kFp8 || 2 * kBoxBands == kLanes, "a lane for each band");
+        const aw_grouped_product &product = args.products[job.product];
+        const bool second = lane_index() >= kBoxBands;
+        const int row =
+            feature + lane_index() % kBoxBands * AW_BAND_ROWS + (second ? product.second_row : 0);
+        BlockScale scale;
+        scale.load(args.weights[second ? product.second_source : job.product].scales, job.expert,
+                   min(row, product.features - 1), unsigned(column) / AW_FP8_BLOCK);
+        return scale;
     }
 
     // ---- Consumers ----
@@ -260,17 +291,37 @@ template <typename T, int kConsumers, int kTokens, int kStages> struct Grouped {
                 sizeof(Stage)};
     }
 
+    // The same rows, by bands.
+    __device__ ScaledOperands scaled_operands(int warp, bool gated) const {
+        return {shared.stages[0].weights,
+                shared.scales[0],
+                matrix_descriptor(shared_address(shared.stages[0].inputs), kGroupBytes),
+                sizeof(Stage::inputs[0]),
+                sizeof(Stage),
+                2 * kBoxBands,
+                args.weight_dtype,
+                warp * (gated ? 2 : 4),
+                gated ? kBoxBands : 1,
+                gated ? 1 : 2};
+    }
+
     __device__ __forceinline__ void multiply_tiles(const Job &job, const int *places, int warp,
                                                    Cursor &cursor) {
         const aw_grouped_product &product = args.products[uniform(job.product)];
         const bool gated = product.epilogue == AW_STORE_SWIGLU;
         const Operands<2> from = operands(warp / 4, gated);
+        const int steps = ceil_div(product.depth, kStageColumns);
         const int rows = uniform(job.rows);
         const int end = uniform(job.end_feature);
         Sums sums = {};
         for (int feature = uniform(job.first_feature); feature < end;
              feature += tile_features(product)) {
-            multiply<T>(sums, from, rows, ceil_div(product.depth, AW_CHUNK_COLUMNS), *this, cursor);
+            if constexpr (kFormat == kPlain) {
+                multiply<T>(sums, from, rows, steps, *this, cursor);
+            } else {
+                multiply_scaled<T, kFormat>(sums, scaled_operands(warp, gated), rows, steps, *this,
+                                            cursor);
+            }
             const Output out = {product.output, rows, feature + warp * (gated ? 16 : 32), end};
             if (gated) {
                 store_swiglu<T>(sums, out, job.first_row, shared.tables[warp]);
@@ -289,7 +340,7 @@ template <typename T, int kConsumers, int kTokens, int kStages> struct Grouped {
         }
     }
 
-    __device__ void consume() {
+    __device__ __forceinline__ void consume() {
         const int warp = uniform(warp_index()) - kWarpgroup / kLanes;
         Cursor cursor = {kStages};
         for_each_job([&](const Job &job, Cursor entry) {
@@ -311,7 +362,7 @@ template <typename T, int kConsumers, int kTokens, int kStages> struct Grouped {
         const int warp = uniform(warp_index());
         if (warp < kWarpgroup / kLanes) {
             if (kConsumers > 1) {
-                shrink_registers<72>();
+                shrink_registers<kFormat == kPlain ? 72 : 56>();
             }
             if (warp == 0) {
                 block.schedule();
@@ -322,7 +373,7 @@ template <typename T, int kConsumers, int kTokens, int kStages> struct Grouped {
             }
         } else {
             if (kConsumers > 1) {
-                grow_registers<216>();
+                grow_registers<kFormat == kPlain ? 216 : 224>();
             }
             block.consume();
         }
@@ -331,13 +382,15 @@ template <typename T, int kConsumers, int kTokens, int kStages> struct Grouped {
 
 } // namespace aw
 
-#define AW_GROUPED_ENTRY(name, T, consumers, tokens, stages)                                       \
+#define AW_GROUPED_ENTRY(name, T, format, consumers, tokens, stages)                               \
     extern "C" __global__ void __launch_bounds__((consumers + 1) * aw::kWarpgroup, 1)              \
-        aw_##name##_##T(const __grid_constant__ aw_grouped_args args) {                            \
-        aw::Grouped<aw::T, consumers, tokens, stages>::run(args);                                  \
+        name(const __grid_constant__ aw_grouped_args args) {                                       \
+        aw::Grouped<T, format, consumers, tokens, stages>::run(args);                              \
     }
-#define AW_GROUPED_ENTRIES(name, ...)                                                              \
-    AW_GROUPED_ENTRY(name, bf16, __VA_ARGS__) AW_GROUPED_ENTRY(name, f16, __VA_ARGS__)
 
-AW_GROUPED_ENTRIES(narrow, AW_NARROW_CONSUMERS, AW_NARROW_TOKENS, 8)
-AW_GROUPED_ENTRIES(wide, AW_WIDE_CONSUMERS, AW_WIDE_TOKENS, 4)
+AW_FOR_TYPES(AW_GROUPED_ENTRY, narrow, kPlain, AW_NARROW_CONSUMERS, AW_NARROW_TOKENS, 8)
+AW_FOR_TYPES(AW_GROUPED_ENTRY, narrow_fp8, kFp8, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TOKENS, 5)
+AW_FOR_TYPES(AW_GROUPED_ENTRY, narrow_int4, kInt4, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TOKENS, 7)
+AW_FOR_TYPES(AW_GROUPED_ENTRY, wide, kPlain, AW_WIDE_CONSUMERS, AW_WIDE_TOKENS, 4)
+AW_FOR_TYPES(AW_GROUPED_ENTRY, wide_fp8, kFp8, AW_SCALED_CONSUMERS, AW_FP8_WIDE_TOKENS, 3)
+AW_FOR_TYPES(AW_GROUPED_ENTRY, wide_int4, kInt4, AW_SCALED_CONSUMERS, AW_INT4_WIDE_TOKENS, 4)

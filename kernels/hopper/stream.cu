@@ -3,8 +3,8 @@
 //
 // A tile is 16 weight rows, and every warp streams its share through a slot of its own (see Slot).
 // Partial sums meet in shared memory and are added in an order that depends on the sizes alone. In
-// all but down, blocks take tiles in turn, and a block's warps split each tile's sum. A gate-up
-// tile is the gate and up rows of 8 features.
+// all but down, teams of warps take tiles in turn, and a team's warps split each tile's sum. A
+// gate-up tile is the gate and up rows of 8 features.
 //
 // Each kernel starts while the one before runs, and fetches the weights that it already knows of
 // before it waits. No block waits for another. Sums are whole chunks, and rows past the weights'
@@ -19,64 +19,109 @@ struct SplitTile {
     int first_row;
 };
 
-// Both products of these kernels read x, so they have one depth.
-template <typename T>
-__device__ inline void fetch_first_step(const aw_stream_args &args, Slot<T> &slot,
-                                        const WeightTile &weights) {
-    const aw_stream_product &product = args.products[0];
-    if (slot.warp() * product.step_chunks < product.chunks) {
-        slot.fetch(weights, slot.warp() * product.step_chunks, product.step_chunks);
+// The warps that share a tile: the whole block, unless quantised rows are too short for that.
+template <typename Slot> class Team {
+  public:
+    __device__ Team(const aw_stream_args &args, Slot &slot)
+        : args_(args), slot_(slot), warps_(Slot::kScaled ? args.team_warps : AW_STREAM_WARPS),
+          own_(Slot::kScaled ? slot.warp() & (warps_ - 1) : slot.warp()) {}
+
+    // Teams of one number come first in all the blocks, so that a few tiles are spread out.
+    __device__ int first_tile() const { return blockIdx.x + number() * gridDim.x; }
+
+    template <typename Product>
+    __device__ void fetch_first_step(const Product &product, const SplitTile &tile) const {
+        const aw_stream_product &shape = shape_of(tile);
+        if (own_ * shape.step_chunks < shape.chunks) {
+            slot_.fetch(shape, product.weights(tile), own_ * shape.step_chunks);
+        }
     }
-}
 
-// Works through this block's tiles, from `next`, which is being fetched. `Product` offers
-// members(), find(index), weights(tile), and store(tile, row of the output, row of the box, sums).
-template <typename T, typename Product>
-__device__ inline void split_sums(const aw_stream_args &args, Slot<T> &slot, const Product &product,
-                                  int tiles, SplitTile next) {
-    const aw_stream_product &shape = args.products[0];
-    const int stride = AW_STREAM_WARPS * shape.step_chunks;
-    const uint8_t *members = product.members();
+    // Works through this team's tiles, from `next`, which is being fetched. `Product` offers
+    // members(), find(index), weights(tile), and store(tile, row of the output, row of the box,
+    // sums).
+    template <typename Product>
+    __device__ void sum_tiles(const Product &product, int tiles, SplitTile next) const {
+        const int teams = gridDim.x * (AW_STREAM_WARPS >> log_warps());
+        const uint8_t *members = product.members();
 #pragma unroll 1
-    for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
-        const SplitTile tile = next;
-        const bool more = index + gridDim.x < tiles;
-        const bool routed = members != nullptr && tile.pass.product == 0;
-        const TokenRows tokens =
-            tile.pass.inputs(members, shape.input, routed ? args.routes.top_k : 1);
-        if (more) {
-            next = product.find(index + gridDim.x);
-        }
-        SlotSums sums;
-#pragma unroll 1
-        for (int chunk = slot.warp() * shape.step_chunks; chunk < shape.chunks; chunk += stride) {
-            slot.multiply(tokens, chunk, min(shape.step_chunks, shape.chunks - chunk), sums);
-            if (chunk + stride < shape.chunks) {
-                slot.fetch(product.weights(tile), chunk + stride, shape.step_chunks);
+        for (int index = first_tile(); index < tiles; index += teams) {
+            const SplitTile tile = next;
+            const aw_stream_product &shape = shape_of(tile);
+            const int stride = warps_ * shape.step_chunks;
+            const bool more = index + teams < tiles;
+            const bool routed = members != nullptr && tile.pass.product == 0;
+            const TokenRows tokens =
+                tile.pass.inputs(members, shape.input, routed ? args_.routes.top_k : 1);
+            // Found while the weights are in flight, if there are registers to keep it in.
+            if (more && !Slot::kScaled) {
+                next = product.find(index + teams);
             }
+            SlotSums sums;
+#pragma unroll 1
+            for (int chunk = own_ * shape.step_chunks; chunk < shape.chunks; chunk += stride) {
+                slot_.multiply(shape, tokens, chunk, min(shape.step_chunks, shape.chunks - chunk),
+                               sums);
+                if (chunk + stride < shape.chunks) {
+                    slot_.fetch(shape, product.weights(tile), chunk + stride);
+                }
+            }
+            if (more) {
+                next = Slot::kScaled ? product.find(index + teams) : next;
+                fetch_first_step(product, next);
+            }
+            store(product, tile, sums);
         }
-        if (more) {
-            fetch_first_step(args, slot, product.weights(next));
-        }
+    }
 
+  private:
+    __device__ int log_warps() const { return __ffs(warps_) - 1; }
+    __device__ int number() const { return Slot::kScaled ? slot_.warp() >> log_warps() : 0; }
+
+    // Both products read x, so in one format they have one shape.
+    __device__ const aw_stream_product &shape_of(const SplitTile &tile) const {
+        return args_.products[Slot::kScaled ? tile.pass.product : 0];
+    }
+
+    __device__ void sync() const {
+        Slot::kScaled ? sync_threads(1 + number(), warps_ * kLanes) : __syncthreads();
+    }
+
+    template <typename Product>
+    __device__ void store(const Product &product, const SplitTile &tile,
+                          const SlotSums &sums) const {
+        Partial *parts = partials<Slot>() + (slot_.warp() - own_) * AW_STREAM_TOKENS;
         sums.hand_out(tile.pass.count, [&](int token, int row, float2 value) {
-            partials()[slot.warp() * AW_STREAM_TOKENS + token][row] = value;
+            parts[own_ * AW_STREAM_TOKENS + token][row] = value;
         });
-        __syncthreads();
-        const int token = threadIdx.x / 8;
-        if (token < tile.pass.count) {
-            float2 total = {};
+        sync();
+        int first = own_ * 4; // a warp ends four tokens at a time
+#pragma unroll 1
+        do {
+            const int token = first + lane_index() / 8;
+            if (token < tile.pass.count) {
+                float2 total = {};
 #pragma unroll
-            for (int warp = 0; warp < AW_STREAM_WARPS; ++warp) {
-                const float2 partial = partials()[warp * AW_STREAM_TOKENS + token][threadIdx.x % 8];
-                total.x += partial.x;
-                total.y += partial.y;
+                for (int warp = 0; warp < AW_STREAM_WARPS; ++warp) {
+                    if (warp < warps_) {
+                        const float2 partial =
+                            parts[warp * AW_STREAM_TOKENS + token][threadIdx.x % 8];
+                        total.x += partial.x;
+                        total.y += partial.y;
+                    }
+                }
+                product.store(tile, tile.pass.row(product.members(), token), threadIdx.x % 8,
+                              total);
             }
-            product.store(tile, tile.pass.row(members, token), threadIdx.x % 8, total);
-        }
-        __syncthreads();
+            first += warps_ * 4;
+        } while (Slot::kScaled && first < tile.pass.count);
+        sync();
     }
-}
+
+    const aw_stream_args &args_;
+    Slot &slot_;
+    int warps_, own_;
+};
 
 template <typename V>
 __device__ inline V *output_row(const aw_stream_args &args, const SplitTile &tile, int row) {
@@ -96,7 +141,7 @@ template <typename T> struct Linear {
     }
 
     __device__ WeightTile weights(const SplitTile &tile) const {
-        return {{args.maps, args.maps}, {tile.first_row, tile.first_row + 8}, 0};
+        return {{args.weights, args.weights}, {tile.first_row, tile.first_row + 8}, 0};
     }
 
     __device__ void store(const SplitTile &tile, int token, int row, float2 sums) const {
@@ -128,8 +173,8 @@ struct Router {
     }
 
     __device__ WeightTile weights(const SplitTile &tile) const {
-        const aw_tma *map = &args.maps[tile.pass.product];
-        return {{map, map}, {tile.first_row, tile.first_row + 8}, 0};
+        const aw_weight_source *source = &args.weights[tile.pass.product];
+        return {{source, source}, {tile.first_row, tile.first_row + 8}, 0};
     }
 
     __device__ void store(const SplitTile &tile, int token, int row, float2 sums) const {
@@ -166,10 +211,8 @@ template <typename T> struct GateUp {
     }
 
     __device__ WeightTile weights(const SplitTile &tile) const {
-        const int product = tile.pass.product;
-        return {{&args.maps[product], &args.maps[2 * product]},
-                {tile.first_row, tile.first_row + (product == 0 ? args.products[0].features : 0)},
-                tile.pass.expert};
+        const aw_weight_source *gate = &args.weights[tile.pass.product];
+        return {{gate, gate + 2}, {tile.first_row, tile.first_row}, tile.pass.expert};
     }
 
     __device__ void store(const SplitTile &tile, int route, int row, float2 sums) const {
@@ -179,57 +222,69 @@ template <typename T> struct GateUp {
 };
 
 // A product whose tiles are known from the start.
-template <typename T, typename Product>
+template <typename Slot, typename Product>
 __device__ inline void stream_dense(const aw_stream_args &args) {
     __shared__ Barrier barriers[AW_STREAM_WARPS];
-    prefetch_maps(args, 1);
-    Slot<T> slot(slots, barriers);
+    prefetch_maps(args, 2);
+    Slot slot(slots, barriers);
+    const Team<Slot> team(args, slot);
     const Product product = {args};
-    const SplitTile first = product.find(blockIdx.x);
-    if (args.constant_weights) {
-        fetch_first_step(args, slot, product.weights(first));
+    const SplitTile first = product.find(team.first_tile());
+    const bool busy = !Slot::kScaled || team.first_tile() < product.tiles();
+    if (busy && args.constant_weights) {
+        team.fetch_first_step(product, first);
     }
     wait_for_previous_kernel();
-    if (!args.constant_weights) {
-        fetch_first_step(args, slot, product.weights(first));
+    if (busy && !args.constant_weights) {
+        team.fetch_first_step(product, first);
     }
     let_next_kernel_start();
-    split_sums(args, slot, product, product.tiles(), first);
+    team.sum_tiles(product, product.tiles(), first);
 }
 
-template <typename T> __device__ void stream_linear(const aw_stream_args &args) {
-    stream_dense<T, Linear<T>>(args);
+template <typename Slot> __device__ void stream_linear(const aw_stream_args &args) {
+    stream_dense<Slot, Linear<typename Slot::Type>>(args);
 }
 
-template <typename T> __device__ void stream_router(const aw_stream_args &args) {
-    stream_dense<T, Router>(args);
+template <typename Slot> __device__ void stream_router(const aw_stream_args &args) {
+    stream_dense<Slot, Router>(args);
 }
 
-template <typename T> __device__ void stream_gate_up(const aw_stream_args &args) {
+// The first thing that is waited for. L2 is coherent, so it need not be final yet.
+__device__ inline void prefetch_routes(const aw_stream_args &args) {
+    if (threadIdx.x == 0 && args.logits.data == nullptr) {
+        prefetch_line(args.routes.ids.data);
+    }
+}
+
+template <typename Slot> __device__ void stream_gate_up(const aw_stream_args &args) {
     __shared__ Barrier barriers[AW_STREAM_WARPS];
     __shared__ Plan plan;
-    prefetch_maps(args, 2);
-    Slot<T> slot(slots, barriers);
+    prefetch_maps(args, 4);
+    Slot slot(slots, barriers);
+    const Team<Slot> team(args, slot);
+    prefetch_routes(args);
     plan.prepare(args.routes);
-    const GateUp<T> gate_up = {args, plan};
+    const GateUp<typename Slot::Type> gate_up = {args, plan};
 
     // A shared expert means that our own router ran before, so the weights are already final.
-    const bool starts_shared = blockIdx.x < gate_up.shared_tiles();
+    const bool starts_shared = team.first_tile() < gate_up.shared_tiles();
     if (starts_shared) {
-        fetch_first_step(args, slot, gate_up.weights(gate_up.find(blockIdx.x)));
+        team.fetch_first_step(gate_up, gate_up.find(team.first_tile()));
     }
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const int tiles =
-        gate_up.shared_tiles() + plan.build(args, blockIdx.x == 0) * gate_up.pass_tiles(0);
-    if (blockIdx.x >= tiles) {
+    const int tiles = gate_up.shared_tiles() +
+                      plan.build_without_weights(args, reinterpret_cast<Rank *>(partials<Slot>())) *
+                          gate_up.pass_tiles(0);
+    if (team.first_tile() >= tiles) {
         return;
     }
-    const SplitTile first = gate_up.find(blockIdx.x);
+    const SplitTile first = gate_up.find(team.first_tile());
     if (!starts_shared) {
-        fetch_first_step(args, slot, gate_up.weights(first));
+        team.fetch_first_step(gate_up, first);
     }
-    split_sums(args, slot, gate_up, tiles, first);
+    team.sum_tiles(gate_up, tiles, first);
 }
 
 } // namespace aw
@@ -243,15 +298,17 @@ template <typename T> __device__ void stream_gate_up(const aw_stream_args &args)
 
 // An SM holds a block of the running kernel and one of the next, so down's 16 warps and another
 // kernel's 8 must fit its registers together.
-#define AW_STREAM_ENTRY(name, T, registers)                                                        \
+#define AW_STREAM_ENTRY(name, T, format, kernel, registers, slot_bytes)                            \
     extern "C" __global__ void AW_REGISTERS(registers)                                             \
-        aw_##name##_##T(const __grid_constant__ aw_stream_args args) {                             \
-        aw::name<aw::T>(args);                                                                     \
+        name(const __grid_constant__ aw_stream_args args) {                                        \
+        aw::kernel<aw::Slot<T, format, slot_bytes>>(args);                                         \
     }
-#define AW_STREAM_ENTRIES(name, registers)                                                         \
-    AW_STREAM_ENTRY(name, bf16, registers) AW_STREAM_ENTRY(name, f16, registers)
+#define AW_STREAM_ENTRIES(name, registers, fp8_slot_bytes, int4_slot_bytes)                        \
+    AW_FOR_TYPES(AW_STREAM_ENTRY, name, kPlain, name, registers, AW_STREAM_SLOT_BYTES)             \
+    AW_FOR_TYPES(AW_STREAM_ENTRY, name##_fp8, kFp8, name, registers, fp8_slot_bytes)               \
+    AW_FOR_TYPES(AW_STREAM_ENTRY, name##_int4, kInt4, name, registers, int4_slot_bytes)
 
-AW_STREAM_ENTRIES(stream_linear, 96)
-AW_STREAM_ENTRIES(stream_router, 96)
-AW_STREAM_ENTRIES(stream_gate_up, 96)
-AW_STREAM_ENTRIES(stream_down, 80)
+AW_FOR_TYPES(AW_STREAM_ENTRY, stream_router, kPlain, stream_router, 96, AW_STREAM_SLOT_BYTES)
+AW_STREAM_ENTRIES(stream_linear, 96, AW_STREAM_SLOT_BYTES, AW_STREAM_INT4_SLOT_BYTES)
+AW_STREAM_ENTRIES(stream_gate_up, 96, AW_STREAM_SLOT_BYTES, AW_STREAM_INT4_SLOT_BYTES)
+AW_STREAM_ENTRIES(stream_down, 80, AW_STREAM_FP8_DOWN_SLOT_BYTES, AW_STREAM_INT4_DOWN_SLOT_BYTES)

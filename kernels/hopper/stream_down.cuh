@@ -14,11 +14,13 @@ struct Item {
 
 // Partial sums are already weighted. They lie in the order route, part, with the shared expert's
 // after the others, and those of a route that adds nothing stay zero.
-template <typename T> struct Down {
+template <typename Slot> struct Down {
+    using T = typename Slot::Type;
+
     const aw_stream_args &args;
     const Plan &plan;
     const float *shared_weights;
-    Slot<T> &slot;
+    Slot &slot;
     int routed_items;
 
     __device__ static int first_partial(const aw_stream_args &args, int product) {
@@ -40,9 +42,9 @@ template <typename T> struct Down {
 
     __device__ void fetch(const Item &item, int column, int done = 0) const {
         const aw_stream_product &product = args.products[item.pass.product];
-        const aw_tma *map = &args.maps[item.pass.product];
-        slot.fetch({{map, map}, {column, column + 8}, item.pass.expert},
-                   item.part * product.part_chunks + done, product.step_chunks);
+        const aw_weight_source *source = &args.weights[item.pass.product];
+        slot.fetch(product, {{source, source}, {column, column + 8}, item.pass.expert},
+                   item.part * product.part_chunks + done);
     }
 
     __device__ TokenRows inputs(const Item &item) const {
@@ -59,7 +61,8 @@ template <typename T> struct Down {
             if (done > 0) {
                 fetch(item, column, done);
             }
-            slot.multiply(tokens, first + done, min(product.step_chunks, chunks - done), sums);
+            slot.multiply(product, tokens, first + done, min(product.step_chunks, chunks - done),
+                          sums);
         }
         return sums;
     }
@@ -67,7 +70,7 @@ template <typename T> struct Down {
     __device__ void hand_out(const Item &item, const SlotSums &sums) const {
         const int product = item.pass.product;
         const float *weights = product == 0 ? plan.weight_of : shared_weights;
-        Partial *own = partials() + first_partial(args, product) + item.part;
+        Partial *own = partials<Slot>() + first_partial(args, product) + item.part;
         sums.hand_out(item.pass.count, [&](int token, int row, float2 value) {
             const int route = item.pass.row(plan.members, token);
             own[route * args.products[product].parts][row] = {value.x * weights[route],
@@ -79,7 +82,7 @@ template <typename T> struct Down {
     __device__ void store(int first_column) const {
         const int column = threadIdx.x % AW_STREAM_ROWS;
         const auto sum = [&](int first, int count) {
-            const float *from = &partials()[first][column % 8].x + column / 8;
+            const float *from = &partials<Slot>()[first][column % 8].x + column / 8;
             float total = 0.0F;
 #pragma unroll 1
             for (int done = 0; done < count; done += 16, from += 16 * AW_STREAM_ROWS) {
@@ -101,16 +104,16 @@ template <typename T> struct Down {
     }
 };
 
-template <typename T> __device__ void stream_down(const aw_stream_args &args) {
+template <typename Slot> __device__ void stream_down(const aw_stream_args &args) {
     __shared__ Barrier barriers[AW_STREAM_DOWN_WARPS];
     __shared__ Plan plan;
     __shared__ float shared_weights[AW_STREAM_MAX_ROUTES];
-    prefetch_maps(args, 1);
-    Slot<T> slot(slots, barriers);
+    prefetch_maps(args, 2);
+    Slot slot(slots, barriers);
     // Gate-up lets this kernel start only after its own wait, so routes and weights are final.
     plan.prepare(args.routes);
-    const Down<T> down = {args, plan, shared_weights, slot,
-                          plan.build(args, false) * args.products[0].parts};
+    const Down<Slot> down = {args, plan, shared_weights, slot,
+                             plan.build(args) * args.products[0].parts};
     const int warps = blockDim.x / kLanes;
     const bool busy = slot.warp() < down.items();
     // Half the warps fetch only once gate-up has ended, which keeps memory busy while the rest
@@ -130,8 +133,8 @@ template <typename T> __device__ void stream_down(const aw_stream_args &args) {
                 : sigmoid(*element<float>(args.gate_logits, threadIdx.x, 0));
     }
 #pragma unroll 1
-    for (int i = threadIdx.x; i < Down<T>::first_partial(args, 1) * 8; i += blockDim.x) {
-        partials()[i / 8][i % 8] = {};
+    for (int i = threadIdx.x; i < Down<Slot>::first_partial(args, 1) * 8; i += blockDim.x) {
+        partials<Slot>()[i / 8][i % 8] = {};
     }
     TokenRows tokens = down.inputs(item);
     __syncthreads();

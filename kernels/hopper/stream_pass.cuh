@@ -13,13 +13,13 @@ static_assert(sizeof(Partial) == AW_STREAM_PARTIAL_BYTES, "the launcher sizes th
 // Dynamic shared memory: the slots, then partial sums.
 extern __shared__ __align__(1024) char slots[];
 
-__device__ inline Partial *partials() {
-    return reinterpret_cast<Partial *>(slots + blockDim.x / kLanes * AW_STREAM_SLOT_BYTES);
+template <typename Slot> __device__ inline Partial *partials() {
+    return reinterpret_cast<Partial *>(slots + blockDim.x / kLanes * Slot::kBytes);
 }
 
-__device__ inline void prefetch_maps(const aw_stream_args &args, int shared_maps) {
-    if (threadIdx.x <= (args.products[1].features > 0 ? shared_maps : 0)) {
-        prefetch_tensor_map(&args.maps[threadIdx.x]);
+__device__ inline void prefetch_maps(const aw_stream_args &args, int sources) {
+    if (threadIdx.x < sources && args.products[threadIdx.x % 2].features > 0) {
+        prefetch_tensor_map(&args.weights[threadIdx.x].map);
     }
 }
 

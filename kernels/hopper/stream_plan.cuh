@@ -4,8 +4,8 @@
 
 #include "hopper/args.h"
 #include "hopper/ptx.cuh"
+#include "hopper/stream_top_k.cuh"
 #include "portable/scan.cuh"
-#include "portable/top_k.cuh"
 
 namespace aw {
 
@@ -42,15 +42,30 @@ struct StreamPlan {
         __syncthreads();
     }
 
-    // Returns the number of groups. `report` makes the block write the routes that it chose.
-    __device__ int build(const aw_stream_args &args, bool report) {
-        const int count = args.routes.tokens * args.routes.top_k;
-        if (args.logits.data != nullptr) {
-            choose_routes(args, report);
-            __syncthreads();
-        }
-        return uniform(count <= kLanes ? group_in_one_warp(args, count)
-                                       : group_by_tally(args, count));
+    // Returns the number of groups. Block 0 writes the routes that it chose.
+    __device__ int build(const aw_stream_args &args) {
+        const aw_routes &routes = args.routes;
+        return group(args, [&](int token) {
+            route_token(args.logits, token, routes.global_experts, routes.top_k, args.renormalize,
+                        [&](int slot, int id, float weight) {
+                            expert_of[token * routes.top_k + slot] = local_expert(routes, id);
+                            weight_of[token * routes.top_k + slot] = weight;
+                            if (blockIdx.x == 0) {
+                                store_route(routes.ids, routes.weights, token, slot, id, weight);
+                            }
+                        });
+        });
+    }
+
+    // The same groups, sooner. The scratch holds a rank for each thread.
+    __device__ int build_without_weights(const aw_stream_args &args, Rank *scratch) {
+        const aw_routes &routes = args.routes;
+        return group(args, [&](int token) {
+            choose_ids(args.logits, token, routes.global_experts, routes.top_k,
+                       scratch + warp_index() * kLanes, [&](int slot, int id) {
+                           expert_of[token * routes.top_k + slot] = local_expert(routes, id);
+                       });
+        });
     }
 
     // Fills weight_of where build has not. A barrier must come before its first use.
@@ -64,6 +79,21 @@ struct StreamPlan {
     }
 
   private:
+    template <typename Route>
+    __device__ int group(const aw_stream_args &args, Route route_one_token) {
+        const int count = args.routes.tokens * args.routes.top_k;
+        if (args.logits.data != nullptr) {
+#pragma unroll 1
+            for (int token = warp_index(); token < args.routes.tokens;
+                 token += blockDim.x / kLanes) {
+                route_one_token(token);
+            }
+            __syncthreads();
+        }
+        return uniform(count <= kLanes ? group_in_one_warp(args, count)
+                                       : group_by_tally(args, count));
+    }
+
     __device__ int read_expert(const aw_stream_args &args, int route, int count) const {
         if (route >= count) {
             return -1;
@@ -114,20 +144,6 @@ struct StreamPlan {
         }
         __syncthreads();
         return group_count;
-    }
-
-    __device__ void choose_routes(const aw_stream_args &args, bool report) {
-        const aw_routes &routes = args.routes;
-        for (int token = warp_index(); token < routes.tokens; token += blockDim.x / kLanes) {
-            route_token(args.logits, token, routes.global_experts, routes.top_k, args.renormalize,
-                        [&](int slot, int id, float weight) {
-                            expert_of[token * routes.top_k + slot] = local_expert(routes, id);
-                            weight_of[token * routes.top_k + slot] = weight;
-                            if (report) {
-                                store_route(routes.ids, routes.weights, token, slot, id, weight);
-                            }
-                        });
-        }
     }
 
     __device__ int earlier_routes(int route, int expert) const {

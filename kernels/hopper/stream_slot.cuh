@@ -4,16 +4,15 @@
 // gives rows 0-7 of the instruction's A and the second rows 8-15; tokens are its B, read from
 // global memory while the weights are in flight. The order of a sum is free, so a lane takes 32
 // adjacent bytes of each chunk from both operands instead of the instruction's scattered pairs.
+// A box of int4 is a run of records instead.
 #pragma once
 
-#include "hopper/args.h"
-#include "hopper/ptx.cuh"
-#include "portable/common.cuh"
+#include "hopper/stream_chunks.cuh"
 
 namespace aw {
 
 struct WeightTile {
-    const aw_tma *maps[2];
+    const aw_weight_source *sources[2];
     int rows[2];
     int expert;
 };
@@ -44,11 +43,15 @@ struct SlotSums {
     }
 };
 
-template <typename T> class Slot {
+// A product's weights are in the slot's format, or else they are T.
+template <typename T, Format kFormat, int kSlotBytes> class Slot {
   public:
+    using Type = T;
+    static constexpr bool kScaled = kFormat != kPlain;
+    static constexpr int kBytes = kSlotBytes;
+
     __device__ Slot(char *slots, Barrier *barriers)
-        : warp_(uniform(warp_index())), data_(slots + warp_ * AW_STREAM_SLOT_BYTES),
-          landed_(barriers[warp_]) {
+        : warp_(uniform(warp_index())), data_(slots + warp_ * kBytes), landed_(barriers[warp_]) {
         if (lane_index() == 0) {
             landed_.init(1);
             fence_proxy_async();
@@ -59,26 +62,56 @@ template <typename T> class Slot {
     __device__ int warp() const { return warp_; }
 
     // Starts to fetch a step. The slot must have been multiplied since the last fetch.
-    __device__ void fetch(const WeightTile &tile, int chunk, int step_chunks) {
+    __device__ void fetch(const aw_stream_product &product, const WeightTile &tile, int chunk) {
+        // Before the weights, behind which it would queue.
+        if (kFormat == kFp8 && is_scaled(product)) {
+            const bool second = lane_index() % 2;
+            scale_.load((second ? tile.sources[1] : tile.sources[0])->scales, tile.expert,
+                        min(second ? tile.rows[1] : tile.rows[0], product.features - 1),
+                        min(chunk + lane_index() / 2 % AW_STREAM_CHUNKS, product.chunks - 1));
+        }
+        const bool records = kFormat == kInt4 && is_scaled(product);
         __syncwarp();
         if (elect_one()) {
-            landed_.arrive_expecting(step_chunks * AW_STREAM_ROWS * AW_CHUNK_BYTES);
+            landed_.arrive_expecting(
+                2 * product.step_chunks *
+                (records ? band_bytes<kInt4>(product.dtype) : band_bytes<kPlain>(product.dtype)));
 #pragma unroll
             for (int box = 0; box < 2; ++box) {
-                tma_load_4d(data_ + box * kBoxBytes, tile.maps[box], 0, tile.rows[box], chunk,
-                            tile.expert, landed_, kEvictFirst);
+                tma_load_4d(data_ + box * kBoxBytes, &tile.sources[box]->map, 0,
+                            records ? unsigned(tile.rows[box]) / AW_BAND_ROWS : tile.rows[box],
+                            chunk, tile.expert, landed_, kEvictFirst);
             }
         }
     }
 
-    // Adds the fetched step, which covers `chunks` chunks from `chunk` on. Each length has code of
-    // its own, because these few hundred instructions are much of a small call's time.
-    template <int kChunks = AW_STREAM_CHUNKS>
-    __device__ __forceinline__ void multiply(const TokenRows &tokens, int chunk, int chunks,
+    // Adds the fetched step, which covers `chunks` chunks from `chunk` on.
+    __device__ __forceinline__ void multiply(const aw_stream_product &product,
+                                             const TokenRows &tokens, int chunk, int chunks,
                                              SlotSums &sums) {
+        if constexpr (kScaled) {
+            multiply_by_chunks(product, tokens, chunk, chunks, sums);
+        } else {
+            multiply_plain(tokens, chunk, chunks, sums);
+        }
+        parity_ ^= 1;
+    }
+
+  private:
+    static constexpr int kBoxBytes = kBytes / 2;
+
+    __device__ static bool is_scaled(const aw_stream_product &product) {
+        return AW_IS_QUANTISED(product.dtype);
+    }
+
+    // Each length has code of its own, because these few hundred instructions are much of a small
+    // call's time.
+    template <int kChunks = AW_STREAM_CHUNKS>
+    __device__ __forceinline__ void multiply_plain(const TokenRows &tokens, int chunk, int chunks,
+                                                   SlotSums &sums) {
         if constexpr (kChunks > 1) {
             if (chunks < kChunks) {
-                multiply<kChunks - 1>(tokens, chunk, chunks, sums);
+                multiply_plain<kChunks - 1>(tokens, chunk, chunks, sums);
                 return;
             }
         }
@@ -86,11 +119,7 @@ template <typename T> class Slot {
         if (tokens.count > 8) {
             add_products<kChunks>(tokens.rows[1], chunk, sums.values + 4);
         }
-        parity_ ^= 1;
     }
-
-  private:
-    static constexpr int kBoxBytes = AW_STREAM_SLOT_BYTES / 2;
 
     template <int kChunks> __device__ void add_products(const char *input, int chunk, float *sums) {
         const uint4 *own = reinterpret_cast<const uint4 *>(
@@ -102,14 +131,12 @@ template <typename T> class Slot {
             inputs[c][1] = __ldca(own + c * 8 + 1);
         }
         landed_.wait(parity_);
-        const int row = lane_index() / 4;
         float other[4] = {}; // a second chain, since each mma waits for the one before
 #pragma unroll
         for (int c = 0; c < kChunks; ++c) {
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-                const char *from = data_ + (c * 8 + row) * AW_CHUNK_BYTES +
-                                   ((lane_index() % 4 * 2 + half) ^ row) * 16;
+                const char *from = own_bytes(data_, c, half);
                 const uint4 low = *reinterpret_cast<const uint4 *>(from);
                 const uint4 high = *reinterpret_cast<const uint4 *>(from + kBoxBytes);
                 const uint4 in = inputs[c][half];
@@ -123,6 +150,55 @@ template <typename T> class Slot {
         }
     }
 
+    // A step has too many inputs to wait in registers, so they wait in L1.
+    __device__ void warm_inputs(const TokenRows &tokens, int offset, int bytes) const {
+        constexpr int kSectorBytes = 32;
+        __shared__ uint32_t unused[AW_STREAM_DOWN_WARPS * kLanes];
+#pragma unroll 1
+        for (int token = 0; token < tokens.count; ++token) {
+            const auto own =
+                reinterpret_cast<uintptr_t>(token < 8 ? tokens.rows[0] : tokens.rows[1]);
+            const char *row = reinterpret_cast<const char *>(__shfl_sync(~0U, own, token % 8 * 4));
+#pragma unroll 1
+            for (int done = 0; done < bytes; done += kLanes * kSectorBytes) {
+                warm_l1(unused + threadIdx.x,
+                        row + offset + min(done + lane_index() * kSectorBytes, bytes - 4));
+            }
+        }
+    }
+
+    __device__ __forceinline__ void multiply_by_chunks(const aw_stream_product &product,
+                                                       const TokenRows &tokens, int chunk,
+                                                       int chunks, SlotSums &sums) {
+        const bool scaled = is_scaled(product);
+        const int input_bytes = (scaled ? AW_RECORD_COLUMNS : AW_CHUNK_COLUMNS) * sizeof(T);
+        warm_inputs(tokens, chunk * input_bytes, chunks * input_bytes);
+#pragma unroll 1
+        for (int first = 0; first < tokens.count; first += 8) {
+            const char *input =
+                (first == 0 ? tokens.rows[0] : tokens.rows[1]) + chunk * input_bytes;
+            float own[4] = {};
+            const auto add = [&](auto weights) {
+                add_chunks<T>(weights, data_, kBoxBytes, input, chunks, own,
+                              [&] { landed_.wait(parity_); });
+            };
+            if (!scaled) {
+                add(PlainChunk());
+            } else if constexpr (kFormat == kFp8) {
+                add(Fp8Chunk<T>{{}, scale_.value()});
+            } else {
+                with_groups<kFormat>(product.dtype,
+                                     [&](auto groups) { add(Int4Chunk<T, groups.value>()); });
+            }
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                sums.values[i] += i / 4 == first / 8 ? own[i % 4] : 0.0F;
+            }
+        }
+        cp_async_wait_all();
+    }
+
+    BlockScale scale_; // FP8: of box lane % 2 in chunk lane / 2
     int warp_;
     char *data_;
     Barrier &landed_;

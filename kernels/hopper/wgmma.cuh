@@ -1,4 +1,4 @@
-// wgmma with both operands in shared memory: 64 x N x 16, for N = 16, 32 ... 256.
+// wgmma: 64 x N x 16, for N = 16, 32 ... 256.
 #pragma once
 
 #include "hopper/ptx.cuh"
@@ -32,8 +32,13 @@ template <int kPending> __device__ inline void wgmma_wait() {
 // Keeps the compiler from moving a use of a sum across the wait that completes it.
 __device__ inline void pin(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
+// Likewise keeps an operand from being computed after the fence.
+__device__ inline void pin(uint4 &v) {
+    asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)::"memory");
+}
+
 // add: d = a b^T, plus d if `accumulate`. A thread holds N / 2 sums. The 128-byte rows of an
-// operand run along the sum, or else across it.
+// operand in shared memory run along the sum, or else across it. a may be in registers instead.
 template <typename T, int N> struct Wgmma;
 
 // The descriptors and the flag are listed as outputs so that they are %0 to %2 for every N.
@@ -73,8 +78,8 @@ template <typename T, int N> struct Wgmma;
 #define AW_SLOTS_240 AW_SLOTS_224 ", %115, %116, %117, %118, %119, %120, %121, %122"
 #define AW_SLOTS_256 AW_SLOTS_240 ", %123, %124, %125, %126, %127, %128, %129, %130"
 
-// `majors` names the two operands that follow the sums.
-#define AW_DEFINE_WGMMA_FOR(T, N, majors)                                                          \
+// `majors` and `fragment` name the first two and four operands that follow the sums.
+#define AW_DEFINE_WGMMA_FOR(T, N, majors, fragment)                                                \
     template <> struct Wgmma<T, N> {                                                               \
         template <bool kAcrossA, bool kAcrossB>                                                    \
         __device__ static void add(float *d, uint64_t a, uint64_t b, int accumulate) {             \
@@ -84,25 +89,34 @@ template <typename T, int N> struct Wgmma;
                          : "+l"(a), "+l"(b), "+r"(accumulate), AW_SUMS_##N                         \
                          : "n"(int{kAcrossA}), "n"(int{kAcrossB}));                                \
         }                                                                                          \
+        __device__ static void add(float *d, uint4 a, uint64_t b, int accumulate) {                \
+            uint64_t unused = 0;                                                                   \
+            asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; "                                  \
+                         "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T               \
+                         " {" AW_SLOTS_##N "}, {" fragment "}, %1, p, 1, 1, 0; }"                  \
+                         : "+l"(unused), "+l"(b), "+r"(accumulate), AW_SUMS_##N                    \
+                         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));                                \
+        }                                                                                          \
     };
-#define AW_DEFINE_WGMMA(N, majors) AW_DEFINE_WGMMA_FOR(bf16, N, majors) AW_DEFINE_WGMMA_FOR(f16, N, majors)
+#define AW_DEFINE_WGMMA(N, two, two_more)                                                          \
+    AW_DEFINE_WGMMA_FOR(bf16, N, two, two ", " two_more) AW_DEFINE_WGMMA_FOR(f16, N, two, two ", " two_more)
 // clang-format on
 
-AW_DEFINE_WGMMA(16, "%11, %12")
-AW_DEFINE_WGMMA(32, "%19, %20")
-AW_DEFINE_WGMMA(48, "%27, %28")
-AW_DEFINE_WGMMA(64, "%35, %36")
-AW_DEFINE_WGMMA(80, "%43, %44")
-AW_DEFINE_WGMMA(96, "%51, %52")
-AW_DEFINE_WGMMA(112, "%59, %60")
-AW_DEFINE_WGMMA(128, "%67, %68")
-AW_DEFINE_WGMMA(144, "%75, %76")
-AW_DEFINE_WGMMA(160, "%83, %84")
-AW_DEFINE_WGMMA(176, "%91, %92")
-AW_DEFINE_WGMMA(192, "%99, %100")
-AW_DEFINE_WGMMA(208, "%107, %108")
-AW_DEFINE_WGMMA(224, "%115, %116")
-AW_DEFINE_WGMMA(240, "%123, %124")
-AW_DEFINE_WGMMA(256, "%131, %132")
+AW_DEFINE_WGMMA(16, "%11, %12", "%13, %14")
+AW_DEFINE_WGMMA(32, "%19, %20", "%21, %22")
+AW_DEFINE_WGMMA(48, "%27, %28", "%29, %30")
+AW_DEFINE_WGMMA(64, "%35, %36", "%37, %38")
+AW_DEFINE_WGMMA(80, "%43, %44", "%45, %46")
+AW_DEFINE_WGMMA(96, "%51, %52", "%53, %54")
+AW_DEFINE_WGMMA(112, "%59, %60", "%61, %62")
+AW_DEFINE_WGMMA(128, "%67, %68", "%69, %70")
+AW_DEFINE_WGMMA(144, "%75, %76", "%77, %78")
+AW_DEFINE_WGMMA(160, "%83, %84", "%85, %86")
+AW_DEFINE_WGMMA(176, "%91, %92", "%93, %94")
+AW_DEFINE_WGMMA(192, "%99, %100", "%101, %102")
+AW_DEFINE_WGMMA(208, "%107, %108", "%109, %110")
+AW_DEFINE_WGMMA(224, "%115, %116", "%117, %118")
+AW_DEFINE_WGMMA(240, "%123, %124", "%125, %126")
+AW_DEFINE_WGMMA(256, "%131, %132", "%133, %134")
 
 } // namespace aw

@@ -25,6 +25,8 @@ __device__ inline float logit_of(Rank rank) {
 // A token's candidates, dealt over the lanes. The first few stay in registers.
 class Candidates {
   public:
+    static constexpr int kHeld = 8;
+
     __device__ Candidates(const aw_view &logits, int token, int count)
         : logits_(logits), token_(token), count_(count) {
         float values[kHeld];
@@ -41,6 +43,8 @@ class Candidates {
             held_[i] = id < count ? rank_of(values[i], id) : 0;
         }
     }
+
+    __device__ Rank held(int i) const { return held_[i]; }
 
     __device__ Rank best_below(Rank limit) const {
         // A tree, because one warp alone has nothing else to hide a chain's latency.
@@ -74,8 +78,6 @@ class Candidates {
     }
 
   private:
-    static constexpr int kHeld = 8;
-
     // No branch between the loads, so that they are all in flight together.
     template <typename T> __device__ void load_held(float (&values)[kHeld]) const {
 #pragma unroll

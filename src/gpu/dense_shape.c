@@ -4,6 +4,7 @@
 
 #include "base/product.h"
 #include "base/sizes.h"
+#include "base/weights.h"
 #include "gpu/cost.h"
 #include "hopper/args.h"
 
@@ -15,7 +16,7 @@ enum { MOST_SPLITS = 8 };
 typedef struct search {
     const aw_facts *facts;
     const aw_product *product;
-    bool mapped_output;
+    bool mapped_output, scaled;
     double steps, memory_us;
     aw_dense_shape best;
 } search;
@@ -52,10 +53,13 @@ static double estimate(const search *s, aw_dense_shape shape) {
     const double missing_rows = token_tiles > 1 ? token_tiles * shape.height - (double)p->m : 0;
 
     /* 64 terms wait for the tensor cores, the barriers, the multiprocessor's port or L2. */
-    const double tensor = 0.95e-3 * shape.consumers * shape.height;
+    const double unpacking =
+        s->scaled ? 0.11 + 0.04 * aw_bytes_per_weight(p->w.dtype) * shape.consumers : 0;
+    const double tensor = unpacking + 0.95e-3 * shape.consumers * shape.height;
+    const double weights = features * aw_bytes_per_weight(p->w.dtype) / 2; /* as 16-bit rows */
     const double barriers = 0.0664 / shape.chunks + 1.1e-3 * shape.consumers * shape.height;
-    const double port = 0.968e-3 * (features + shape.height + 0.487 * missing_rows);
-    const double cache = 1.16e-5 * busy * (features + (double)shape.height / (1 + shape.paired));
+    const double port = 0.968e-3 * (weights + shape.height + 0.487 * missing_rows);
+    const double cache = 1.16e-5 * busy * (weights + (double)shape.height / (1 + shape.paired));
     const double step = eighth_root(eighth_power(tensor) + eighth_power(barriers) +
                                     eighth_power(port) + eighth_power(cache)) *
                         (split ? 1.246 : 1);
@@ -81,7 +85,7 @@ static int chunks_for(const search *s, aw_dense_shape shape) {
 }
 
 static void consider(search *s, aw_dense_shape shape) {
-    shape.chunks = chunks_for(s, shape);
+    shape.chunks = s->scaled ? AW_RECORD_COLUMNS / AW_CHUNK_COLUMNS : chunks_for(s, shape);
     /* No part of a split sum may be empty. */
     const double stages = ceil(s->steps / shape.chunks);
     shape.splits = (int)ceil(stages / ceil(stages / shape.splits));
@@ -106,11 +110,13 @@ static aw_dense_shape search_shapes(const aw_facts *facts, const aw_product *pro
     search s = {.facts = facts,
                 .product = product,
                 .mapped_output = mapped_output,
+                .scaled = AW_IS_QUANTISED(product->w.dtype),
                 .steps = (double)aw_ceil_div(product->k, AW_CHUNK_COLUMNS),
                 .memory_us = aw_memory_us(product)};
     const int step = input_across ? 64 : 16;
     int64_t fewest_tiles = INT64_MAX;
-    for (int height = step; height <= AW_DENSE_TOKENS; height += step) {
+    for (int height = step; height <= (s.scaled ? AW_SCALED_DENSE_TOKENS : AW_DENSE_TOKENS);
+         height += s.scaled && height > step ? 2 * step : step) {
         const int64_t tiles = aw_ceil_div(product->m, height);
         if (tiles == fewest_tiles) {
             continue; /* a lower tile covers the rows in as few */
@@ -144,7 +150,8 @@ aw_dense_shape aw_choose_dense_shape(const aw_facts *facts, const aw_product *pr
                                     product->k,
                                     (int64_t)fmin(aw_product_bytes(product), 0x1p62),
                                     facts->processors,
-                                    4 * mode + 2 * input_across + mapped_output};
+                                    16 * product->w.dtype + 4 * mode + 2 * input_across +
+                                        mapped_output};
     uint64_t hash = 0;
     for (int i = 0; i < KEY_WORDS; i++) {
         hash = (hash + (uint64_t)key[i]) * UINT64_C(0x9E3779B97F4A7C15);

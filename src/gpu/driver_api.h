@@ -60,6 +60,8 @@ typedef struct CUtensorMap_st aw_cu_tensor_map;
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                           \
     X(CU_EVENT_DEFAULT, 0)                                                                         \
     X(CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                                                           \
+    X(CU_TENSOR_MAP_DATA_TYPE_UINT32, 2)                                                           \
+    X(CU_TENSOR_MAP_SWIZZLE_NONE, 0)                                                               \
     X(CU_TENSOR_MAP_INTERLEAVE_NONE, 0)                                                            \
     X(CU_TENSOR_MAP_SWIZZLE_128B, 3)                                                               \
     X(CU_TENSOR_MAP_L2_PROMOTION_NONE, 0)                                                          \

@@ -25,8 +25,18 @@ static access access_to(aw_matrices_view view, int64_t rows, int64_t terms) {
     return (access){across, across ? AW_COPY_ACROSS : AW_COPY_ALONG};
 }
 
+/* Beside quantised weights, which are read as they lie, the inputs run along the sum. */
+static access input_access(const aw_product *p) {
+    const access any = access_to(p->x, p->m, p->k);
+    return any.across && AW_IS_QUANTISED(p->w.dtype) ? (access){false, AW_COPY_ALONG} : any;
+}
+
+static access weight_access(const aw_product *p) {
+    return AW_IS_QUANTISED(p->w.dtype) ? (access){false, AW_NO_COPY} : access_to(p->w, p->n, p->k);
+}
+
 static aw_staging staging_for(const aw_product *p) {
-    return (aw_staging){access_to(p->x, p->m, p->k).copy, access_to(p->w, p->n, p->k).copy};
+    return (aw_staging){input_access(p).copy, weight_access(p).copy};
 }
 
 /* TMA stores whole pieces of 16 bytes. */
@@ -35,8 +45,7 @@ static bool can_map_output(const aw_product *p) {
 }
 
 static aw_dense_shape shape_for(const aw_facts *facts, const aw_product *p, aw_dense_mode mode) {
-    return aw_choose_dense_shape(facts, p, mode, access_to(p->x, p->m, p->k).across,
-                                 can_map_output(p));
+    return aw_choose_dense_shape(facts, p, mode, input_access(p).across, can_map_output(p));
 }
 
 /* A block fetches 1 / `sharers` of each box. */
@@ -53,14 +62,21 @@ static aw_status describe_factor(aw_gpu *gpu, const aw_product *p, aw_matrices_v
 
 static aw_status launch_shape(aw_gpu *gpu, aw_product p, aw_dense_shape shape,
                               bool constant_weights, void *workspace, aw_stream stream) {
-    const access x = access_to(p.x, p.m, p.k);
-    const access w = access_to(p.w, p.n, p.k);
+    const access x = input_access(&p);
+    const access w = weight_access(&p);
     AW_TRY(aw_stage(gpu, &p, (aw_staging){x.copy, w.copy}, workspace, stream));
 
     const int cluster = shape.paired ? 2 : shape.splits;
+    const bool scaled = AW_IS_QUANTISED(p.w.dtype);
+    /* The inputs come next, and their swizzle needs an aligned start. */
+    const int weight_bytes = (int)aw_round_up(
+        (int64_t)shape.consumers * 64 / AW_BAND_ROWS * AW_BAND_BYTES(p.w.dtype), 1024);
     const int stage_bytes =
-        shape.chunks * (shape.consumers * AW_BOX_BYTES + shape.height * AW_CHUNK_BYTES);
+        (scaled ? 1 : shape.chunks) * weight_bytes + shape.chunks * shape.height * AW_CHUNK_BYTES;
     aw_dense_args args = {
+        .scales = p.w.scales,
+        .weight_dtype = p.w.dtype,
+        .weight_bytes = weight_bytes,
         .output = aw_batch_of(p.y, p.m),
         .ending = aw_ending_of(&p),
         .rows = (int32_t)p.m,
@@ -69,7 +85,8 @@ static aw_status launch_shape(aw_gpu *gpu, aw_product p, aw_dense_shape shape,
         .steps = (int32_t)aw_ceil_div(p.k, (int64_t)shape.chunks * AW_CHUNK_COLUMNS),
         .consumers = shape.consumers,
         .height = shape.height,
-        .stages = (int32_t)aw_min(AW_DENSE_RING_BYTES / stage_bytes, AW_DENSE_MAX_STAGES),
+        .stages = (int32_t)aw_min(AW_DENSE_RING_BYTES / stage_bytes,
+                                  scaled ? AW_SCALED_DENSE_STAGES : AW_DENSE_MAX_STAGES),
         .token_tiles = (int32_t)aw_ceil_div(p.m, shape.height),
         .feature_tiles = (int32_t)aw_ceil_div(p.n, (int64_t)shape.consumers * 64 << shape.paired),
         .paired = shape.paired,
@@ -87,7 +104,7 @@ static aw_status launch_shape(aw_gpu *gpu, aw_product p, aw_dense_shape shape,
     }
     const int64_t clusters =
         shape.splits > 1 ? args.tiles : aw_min(args.tiles, aw_gpu_facts(gpu)->processors / cluster);
-    const aw_launch launch = {.entry = aw_typed_entry(AW_ENTRY_dense_bf16, p.w.dtype),
+    const aw_launch launch = {.entry = aw_hopper_entry(AW_ENTRY_dense_bf16, p.w.dtype, p.x.dtype),
                               .blocks = clusters * cluster,
                               .threads = (AW_DENSE_CONSUMERS + 1) * 128,
                               .shared_bytes = AW_HOPPER_SHARED_BYTES,
@@ -103,8 +120,11 @@ static const char *mode_refusal(const aw_product *p, aw_dense_mode mode) {
     if (p->batch * aw_ceil_div(p->m, 16) * aw_ceil_div(p->n, 64) >= 1 << 28) {
         return "it would need too many tiles";
     }
-    return mode == AW_DENSE_SPLIT && p->k <= AW_CHUNK_COLUMNS ? "the sum is too short to split"
-                                                              : NULL;
+    const bool scaled = AW_IS_QUANTISED(p->w.dtype);
+    if (mode == AW_DENSE_SPLIT && p->k <= (scaled ? AW_RECORD_COLUMNS : AW_CHUNK_COLUMNS)) {
+        return "the sum is too short to split";
+    }
+    return scaled ? aw_hopper_weights_refusal(aw_stack_of_product(p)) : NULL;
 }
 
 aw_status aw_launch_hopper_gemm(aw_gpu *gpu, const aw_product *product, bool constant_weights,
@@ -163,7 +183,8 @@ static aw_status launch_mode(aw_gpu *gpu, const aw_problem *problem, aw_dense_mo
                                 .refusal = row##_refusal,                                          \
                                 .cost = row##_cost,                                                \
                                 .workspace_bytes = workspace_of,                                   \
-                                .launch = row##_launch}
+                                .launch = row##_launch,                                            \
+                                .quantised = true}
 
 DEFINE_ROW(gemm_sm90_64, AW_DENSE_64, 64);
 DEFINE_ROW(gemm_sm90_128, AW_DENSE_128, 128);

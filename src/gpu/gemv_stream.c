@@ -17,11 +17,11 @@ static const char *stream_refusal(const aw_facts *facts, const aw_problem *probl
     if (p.batch > 1 || p.y.pointers || p.m > AW_STREAM_TOKENS) {
         return "it takes one product of at most 16 rows";
     }
-    if (p.k % AW_CHUNK_COLUMNS != 0 || p.k == 0 || p.k >= 1 << 30) {
-        return "the sum is not a multiple of 64 terms, below 2^30";
+    if (p.k % aw_stream_chunk_columns(p.w.dtype) != 0 || p.k == 0 || p.k >= 1 << 30) {
+        return "the sum is not a multiple of 64 terms, or of 128 quantised ones, below 2^30";
     }
-    return aw_suits_tma(p.x, p.m) && aw_suits_tma(p.w, p.n)
-               ? NULL
+    return aw_suits_tma(p.x, p.m)
+               ? aw_hopper_weights_refusal(aw_stack_of_product(&p))
                : "a factor is not contiguous along the sum and aligned to 16 bytes";
 }
 
@@ -32,6 +32,13 @@ static double stream_cost(const aw_facts *facts, const aw_problem *problem) {
         (double)aw_ceil_div(p.k, (int64_t)AW_STREAM_WARPS * AW_STREAM_CHUNKS * AW_CHUNK_COLUMNS);
     /* A second eight rows of x are read only after the weights have landed. */
     const bool many = p.m > AW_STREAM_TOKENS / 2;
+    if (AW_IS_QUANTISED(
+            p.w.dtype)) { /* unpacking and reading x set the pace, for a million weights */
+        const double pace =
+            0.08 + 0.27 * aw_bytes_per_weight(p.w.dtype) + (many ? 0.5 : 0.022 * (double)p.m);
+        const int64_t rows = aw_max(p.n, (int64_t)AW_STREAM_ROWS * facts->processors);
+        return 2 + 0.06 * (double)p.m + pace * 1e-6 * (double)rows * (double)p.k;
+    }
     return 1.2 + fmax(0.5 + aw_memory_us(&p) * (many ? 1.3 : 1 + 0.006 * (double)p.m),
                       rounds * (many ? 1.6 : 1.05));
 }
@@ -44,13 +51,13 @@ static aw_status stream_launch(void *gpu, const aw_problem *problem, void *works
                            .y = aw_batch_of(p.y, p.m).first,
                            .ending = aw_ending_of(&p),
                            .constant_weights = aw_has_constant_weights(problem, &p)};
-    args.products[0] =
-        aw_stream_product_of(aw_batch_of(p.x, p.m).first, args.y, p.n, p.k, AW_STREAM_WARPS);
-    AW_TRY(aw_stream_encode(gpu, aw_tma_view_of(p.w, 1, p.n, p.k), args.products[0].step_chunks,
-                            &args.maps[0]));
-    return aw_stream_launch(gpu, aw_typed_entry(AW_ENTRY_stream_linear_bf16, problem->dtype),
-                            aw_ceil_div(p.n, AW_STREAM_ROWS), AW_STREAM_WARPS, AW_SPLIT_PARTIALS,
-                            &args, stream);
+    const aw_stack weights = aw_stack_of_product(&p);
+    const int64_t tiles = aw_ceil_div(p.n, AW_STREAM_ROWS);
+    const aw_streamer kernel = aw_splitting_streamer(aw_gpu_facts(gpu), AW_ENTRY_stream_linear_bf16,
+                                                     problem->dtype, p.w.dtype, tiles);
+    AW_TRY(
+        aw_stream_describe(gpu, &kernel, aw_batch_of(p.x, p.m).first, weights, args.y, 0, &args));
+    return aw_stream_launch(gpu, &kernel, tiles, AW_STREAM_WARPS, AW_SPLIT_PARTIALS, &args, stream);
 }
 
 const aw_kernel aw_gemv_sm90_stream = {.name = "gemv_sm90_stream",
@@ -62,4 +69,5 @@ const aw_kernel aw_gemv_sm90_stream = {.name = "gemv_sm90_stream",
                                        .refusal = stream_refusal,
                                        .cost = stream_cost,
                                        .workspace_bytes = aw_needs_no_workspace,
-                                       .launch = stream_launch};
+                                       .launch = stream_launch,
+                                       .quantised = true};

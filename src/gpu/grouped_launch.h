@@ -12,16 +12,18 @@ typedef struct aw_geometry {
 } aw_geometry;
 
 /* The first is bound by reading the weights, and the second by arithmetic. */
-extern const aw_geometry aw_narrow, aw_wide;
+typedef enum aw_breadth { AW_NARROW, AW_WIDE } aw_breadth;
 
-aw_status aw_encode_grouped(aw_gpu *gpu, const aw_geometry *shape, aw_tma_view weights,
-                            aw_tma *map);
+const aw_geometry *aw_geometry_for(aw_breadth breadth, aw_dtype weights);
+
+aw_status aw_encode_grouped(aw_gpu *gpu, const aw_geometry *shape, aw_stack weights,
+                            aw_weight_source *source);
 
 /* Describes product `index`, as one whose tiles are runs of the weights' rows. One that stores rows
  * needs args->band_features. */
 aw_status aw_describe_grouped(aw_gpu *gpu, const aw_geometry *shape, aw_grouped_args *args,
-                              int index, aw_epilogue epilogue, aw_view input, aw_tma_view weights,
-                              int64_t features, aw_view output);
+                              int index, aw_epilogue epilogue, aw_view input, aw_stack weights,
+                              aw_view output);
 
 aw_status aw_launch_grouped(aw_gpu *gpu, const aw_geometry *shape, aw_dtype dtype,
                             const aw_grouped_args *args, aw_stream stream);

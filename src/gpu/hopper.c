@@ -12,10 +12,59 @@ bool aw_suits_tma(aw_matrices_view view, int64_t rows) {
            (rows == 1 || (view.row_stride > 0 && view.row_stride < ROW_STRIDE_LIMIT));
 }
 
+aw_stack aw_stack_of_projection(const aw_problem *p, aw_projection which) {
+    const bool shared = which >= AW_SHARED_GATE_PROJ;
+    const bool down = which == AW_DOWN_PROJ || which == AW_SHARED_DOWN_PROJ;
+    const int64_t width = shared ? p->shared_width : p->width;
+    return width == 0 ? (aw_stack){0}
+                      : (aw_stack){aw_projection_of(p, which), shared ? 1 : p->experts,
+                                   down ? p->hidden : width, down ? width : p->hidden};
+}
+
+aw_stack aw_stack_of_product(const aw_product *p) { return (aw_stack){p->w, p->batch, p->n, p->k}; }
+
+const char *aw_hopper_weights_refusal(aw_stack weights) {
+    const aw_matrices_view view = weights.view;
+    if (AW_IS_INT4(view.dtype)) {
+        return view.row_stride < ROW_STRIDE_LIMIT && view.batch_stride < MATRIX_STRIDE_LIMIT
+                   ? NULL
+                   : "a matrix of weights is too large";
+    }
+    if (view.dtype == AW_F8_E4M3 &&
+        (weights.columns % 2 != 0 || view.scales.first_row % AW_BAND_ROWS != 0)) {
+        return "FP8 weights have an odd K, or their blocks do not begin at a multiple of 8 rows";
+    }
+    return aw_suits_tma(view, weights.rows)
+               ? NULL
+               : "a weight's rows are not contiguous, aligned to 16 bytes and under 4 GiB apart";
+}
+
+aw_entry aw_hopper_entry(aw_entry bf16, aw_dtype weights, aw_dtype inputs) {
+    const int format = AW_IS_INT4(weights) ? 2 : weights == AW_F8_E4M3;
+    return aw_typed_entry((aw_entry)(bf16 + 2 * format), inputs);
+}
+
 static bool suits_tma(const aw_tensor *tensor) {
-    /* An expert is a coordinate of the tensor map, so experts cannot share one matrix. */
-    return tensor->dtype == AW_DTYPE_NONE ||
-           (aw_suits_tma(aw_matrices_of(tensor), 0) && tensor->stride[0] > 0);
+    return tensor->dtype == AW_DTYPE_NONE || aw_suits_tma(aw_matrices_of(tensor), 0);
+}
+
+static const char *experts_refusal(const aw_problem *problem) {
+    const int32_t format = problem->gate_up.dtype;
+    const int32_t shared = problem->shared_gate_proj.dtype;
+    if (problem->down.dtype != format || problem->shared_down_proj.dtype != shared ||
+        (AW_IS_QUANTISED(shared) && shared != format)) {
+        return "it takes experts in one format, and a shared expert in that or in 16 bits";
+    }
+    /* An expert is a coordinate of the tensor map. */
+    if (problem->gate_up.stride[0] == 0 || problem->down.stride[0] == 0) {
+        return "the experts share one matrix";
+    }
+    const char *reason = NULL;
+    const aw_projection last = problem->shared_width > 0 ? AW_SHARED_DOWN_PROJ : AW_DOWN_PROJ;
+    for (aw_projection which = AW_GATE_PROJ; which <= last && !reason; which++) {
+        reason = aw_hopper_weights_refusal(aw_stack_of_projection(problem, which));
+    }
+    return reason;
 }
 
 const char *aw_hopper_refusal(const aw_facts *facts, const aw_problem *problem) {
@@ -33,19 +82,12 @@ const char *aw_hopper_moe_refusal(const aw_facts *facts, const aw_problem *probl
     if ((problem->hidden | problem->width | problem->shared_width) % 8 != 0) {
         return "the hidden size or an expert's width is not a multiple of 8";
     }
-    if (!suits_tma(&problem->x)) {
-        return "the rows of x are not contiguous, aligned to 16 bytes and under 4 GiB apart";
+    if (!suits_tma(&problem->x) || !suits_tma(&problem->router) ||
+        !suits_tma(&problem->shared_gate)) {
+        return "the rows of x or of a router are not contiguous, aligned to 16 bytes and under 4 "
+               "GiB apart";
     }
-    const aw_tensor *weights[] = {&problem->router,         &problem->gate_up,
-                                  &problem->down,           &problem->shared_gate_proj,
-                                  &problem->shared_up_proj, &problem->shared_down_proj,
-                                  &problem->shared_gate};
-    for (size_t i = 0; i < sizeof weights / sizeof weights[0]; i++) {
-        if (!suits_tma(weights[i])) {
-            return "a weight's rows are not contiguous, aligned to 16 bytes and under 4 GiB apart";
-        }
-    }
-    return NULL;
+    return experts_refusal(problem);
 }
 
 aw_rows aw_rows_of(aw_view view) {
@@ -53,30 +95,32 @@ aw_rows aw_rows_of(aw_view view) {
 }
 
 aw_tma_view aw_tma_view_of(aw_matrices_view view, int64_t count, int64_t rows, int64_t columns) {
+    const int64_t element = aw_dtype_bytes(view.dtype);
     /* A dimension of size 1 still needs a legal stride. */
-    const int64_t row_bytes = 2 * (rows > 1 ? view.row_stride : aw_round_up(columns, 8));
+    const int64_t row_bytes =
+        rows > 1 ? element * view.row_stride : aw_round_up(element * columns, 16);
     const bool stacked = count > 1 && view.batch_stride != 0;
-    return (aw_tma_view){
+    aw_tma_view result = {
         .data = view.data,
         .rank = 3,
-        .size = {columns, rows, stacked ? count : 1},
-        .stride_bytes = {0, row_bytes, stacked ? 2 * view.batch_stride : row_bytes},
+        .size = {columns * element / 2, rows, stacked ? count : 1},
+        .stride_bytes = {0, row_bytes},
+        .box = {AW_CHUNK_COLUMNS},
         /* Boxes are 128 bytes wide, and memory is about 2% faster in pieces of twice that. */
         .l2_fetch_bytes = 256};
-}
-
-aw_tma_view aw_weight_view(const aw_tensor *weights) {
-    if (weights->dtype == AW_DTYPE_NONE) {
-        return (aw_tma_view){0};
+    if (AW_IS_INT4(view.dtype)) {
+        result.words = true;
+        result.stride_bytes[1] = AW_BAND_ROWS * row_bytes;
+        result.size[0] = result.stride_bytes[1] / 4;
+        result.size[1] = rows / AW_BAND_ROWS;
+        result.box[0] = AW_RECORD_BYTES(view.dtype) / 4;
     }
-    const int last = weights->rank - 1;
-    return aw_tma_view_of(aw_matrices_of(weights), last > 1 ? weights->shape[0] : 1,
-                          weights->shape[last - 1], weights->shape[last]);
+    result.stride_bytes[2] = stacked ? element * view.batch_stride : result.stride_bytes[1];
+    return result;
 }
 
 aw_status aw_encode_boxes(aw_gpu *gpu, aw_tma_view view, int box_rows, aw_tma *map) {
-    view.box[0] = AW_CHUNK_COLUMNS;
-    view.box[1] = box_rows;
+    view.box[1] = view.words ? box_rows / AW_BAND_ROWS : box_rows;
     view.box[2] = 1;
     return aw_gpu_encode_tma(gpu, &view, map);
 }

@@ -2,6 +2,7 @@
 #ifndef AW_GPU_HOPPER_H
 #define AW_GPU_HOPPER_H
 
+#include "base/weights.h"
 #include "gpu/views.h"
 #include "hopper/args.h"
 
@@ -16,13 +17,26 @@ bool aw_suits_tma(aw_matrices_view view, int64_t rows);
 
 aw_rows aw_rows_of(aw_view view);
 
-/* Matrices as [matrix][row][column]. The caller sets the box. */
+/* Weights with their sizes. They have no rows where they are absent. */
+typedef struct aw_stack {
+    aw_matrices_view view;
+    int64_t count, rows, columns;
+} aw_stack;
+
+aw_stack aw_stack_of_projection(const aw_problem *problem, aw_projection which);
+aw_stack aw_stack_of_product(const aw_product *product);
+
+/* NULL if TMA can read a product's weights as they lie, and the kernels their scales. */
+const char *aw_hopper_weights_refusal(aw_stack weights);
+
+/* The entry point for weights of a format and inputs of a type, given the plain one for bf16. */
+aw_entry aw_hopper_entry(aw_entry bf16, aw_dtype weights, aw_dtype inputs);
+
+/* Matrices as [matrix][row][column], in the units of aw_weight_source. The box is one chunk or one
+ * record wide, and the caller sets the rest of it. */
 aw_tma_view aw_tma_view_of(aw_matrices_view view, int64_t count, int64_t rows, int64_t columns);
 
-/* The same for a matrix or a stack of them; of rank 0 if it is absent. */
-aw_tma_view aw_weight_view(const aw_tensor *weights);
-
-/* With boxes of one chunk by this many rows. */
+/* With boxes of one chunk, or one record, by this many rows. */
 aw_status aw_encode_boxes(aw_gpu *gpu, aw_tma_view view, int box_rows, aw_tma *map);
 
 #endif

@@ -97,10 +97,11 @@ aw_status aw_gpu_encode_tma(aw_gpu *gpu, const aw_tma_view *view, void *map) {
     }
     /* The driver's strides begin with dimension 1. Its "no fill" reads zeros out of bounds. */
     const aw_cu_result result = gpu->driver.encode_tensor_map(
-        map, AW_CU_TENSOR_MAP_DATA_TYPE_UINT16, (uint32_t)view->rank, (void *)view->data, size,
-        stride_bytes + 1, box, step, AW_CU_TENSOR_MAP_INTERLEAVE_NONE,
-        AW_CU_TENSOR_MAP_SWIZZLE_128B, l2_promotion(view->l2_fetch_bytes),
-        AW_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        map, view->words ? AW_CU_TENSOR_MAP_DATA_TYPE_UINT32 : AW_CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        (uint32_t)view->rank, (void *)view->data, size, stride_bytes + 1, box, step,
+        AW_CU_TENSOR_MAP_INTERLEAVE_NONE,
+        view->words ? AW_CU_TENSOR_MAP_SWIZZLE_NONE : AW_CU_TENSOR_MAP_SWIZZLE_128B,
+        l2_promotion(view->l2_fetch_bytes), AW_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return aw_driver_check(&gpu->driver, result,
                            "encode a tensor map of rank %d at %p (rows of %" PRIu64
                            " elements, %" PRIu64 " bytes apart; a box of %u by %u)",

@@ -39,6 +39,7 @@ typedef struct aw_tma_view {
     int64_t stride_bytes[5]; /* [0] is unused */
     int box[5];
     int l2_fetch_bytes; /* 0, 64, 128 or 256 */
+    bool words;         /* instead, elements have 32 bits and are not swizzled */
 } aw_tma_view;
 
 /* Writes the 128-byte descriptor; map is aligned to 64 bytes. */

@@ -12,6 +12,10 @@ enum {
     LAG_JOBS = 3    /* for each block, between a job and those it needs, so that it seldom waits */
 };
 
+static const aw_geometry *shape_of(const aw_problem *problem, aw_breadth breadth) {
+    return aw_geometry_for(breadth, aw_weight_dtype(problem));
+}
+
 static aw_status launch_logits(const aw_moe_call *call) {
     const aw_problem *problem = call->problem;
     const aw_product logits = {.batch = 1,
@@ -62,71 +66,70 @@ static void cut_bands(const aw_moe_call *call, const aw_geometry *shape, aw_grou
     args->drop_rows = problem->hidden % AW_CHUNK_COLUMNS == 0;
 }
 
-static aw_status describe_routed(const aw_moe_call *call, const aw_geometry *shape,
-                                 aw_grouped_args *args) {
+/* The routed experts' two products, or the shared one's. */
+static aw_status describe_experts(const aw_moe_call *call, const aw_geometry *shape, bool shared,
+                                  aw_grouped_args *args) {
     const aw_problem *problem = call->problem;
-    AW_TRY(aw_describe_grouped(call->gpu, shape, args, AW_GATE_UP, AW_STORE_SWIGLU,
-                               aw_view_of(&problem->x), aw_weight_view(&problem->gate_up),
-                               problem->width, call->activations));
-    args->products[AW_GATE_UP].second_row = (int32_t)problem->width;
-    args->lag = AW_RUN_TILES +
-                LAG_JOBS * aw_gpu_facts(call->gpu)->processors / args->products[AW_GATE_UP].jobs;
-    return aw_describe_grouped(call->gpu, shape, args, AW_DOWN, AW_STORE_ROWS, call->activations,
-                               aw_weight_view(&problem->down), problem->hidden, call->outputs);
+    const int gate_up = shared ? AW_SHARED_GATE_UP : AW_GATE_UP;
+    const aw_view activations = shared ? call->shared_activations : call->activations;
+    AW_TRY(aw_describe_grouped(
+        call->gpu, shape, args, gate_up, AW_STORE_SWIGLU, aw_view_of(&problem->x),
+        aw_stack_of_projection(problem, shared ? AW_SHARED_GATE_PROJ : AW_GATE_PROJ), activations));
+    args->products[gate_up].second_source = AW_GROUPED_PRODUCTS + shared;
+    args->products[gate_up].second_row = 0;
+    AW_TRY(aw_encode_grouped(
+        call->gpu, shape, aw_stack_of_projection(problem, shared ? AW_SHARED_UP_PROJ : AW_UP_PROJ),
+        &args->weights[AW_GROUPED_PRODUCTS + shared]));
+    return aw_describe_grouped(
+        call->gpu, shape, args, shared ? AW_SHARED_DOWN : AW_DOWN, AW_STORE_ROWS, activations,
+        aw_stack_of_projection(problem, shared ? AW_SHARED_DOWN_PROJ : AW_DOWN_PROJ),
+        shared ? call->shared_outputs : call->outputs);
 }
 
-static aw_status describe_shared(const aw_moe_call *call, const aw_geometry *shape,
-                                 aw_grouped_args *args) {
+/* Its tiles are never lower than the routed experts', so their counters are enough. */
+static aw_status launch_shared_alone(const aw_moe_call *call, aw_breadth breadth) {
     const aw_problem *problem = call->problem;
-    AW_TRY(aw_describe_grouped(call->gpu, shape, args, AW_SHARED_GATE_UP, AW_STORE_SWIGLU,
-                               aw_view_of(&problem->x), aw_weight_view(&problem->shared_gate_proj),
-                               problem->shared_width, call->shared_activations));
-    AW_TRY(aw_encode_grouped(call->gpu, shape, aw_weight_view(&problem->shared_up_proj),
-                             &args->maps[AW_GROUPED_PRODUCTS]));
-    args->products[AW_SHARED_GATE_UP].second_map = AW_GROUPED_PRODUCTS;
-    args->products[AW_SHARED_GATE_UP].second_row = 0;
-    return aw_describe_grouped(call->gpu, shape, args, AW_SHARED_DOWN, AW_STORE_ROWS,
-                               call->shared_activations, aw_weight_view(&problem->shared_down_proj),
-                               problem->hidden, call->shared_outputs);
-}
-
-static aw_status launch_shared_alone(const aw_moe_call *call, const aw_geometry *shape) {
-    const aw_problem *problem = call->problem;
+    const aw_geometry *shape = aw_geometry_for(breadth, (aw_dtype)problem->shared_gate_proj.dtype);
     aw_grouped_args args = {.counters = call->counters,
                             .tokens = (int32_t)problem->tokens,
                             .bands = 1,
                             .band_features =
                                 (int32_t)aw_round_up(problem->hidden, AW_STRIP_FEATURES)};
-    AW_TRY(describe_shared(call, shape, &args));
+    AW_TRY(describe_experts(call, shape, true, &args));
     return aw_launch_grouped(call->gpu, shape, problem->dtype, &args, call->stream);
 }
 
-static aw_status launch_experts(const aw_moe_call *call, const aw_geometry *shape) {
+static aw_status launch_experts(const aw_moe_call *call, aw_breadth breadth) {
     const aw_problem *problem = call->problem;
+    const aw_geometry *shape = shape_of(problem, breadth);
     aw_grouped_args args = {.plan = call->plan,
                             .sum = aw_moe_sum_of(call),
                             .counters =
                                 call->counters + aw_dense_counters(problem, shape->rates.tile_rows),
                             .tokens = (int32_t)problem->tokens};
     cut_bands(call, shape, &args);
-    AW_TRY(describe_routed(call, shape, &args));
-    if (aw_shared_runs_first(problem)) {
-        AW_TRY(launch_shared_alone(call, shape));
-    } else if (problem->shared_width > 0) {
-        AW_TRY(describe_shared(call, shape, &args));
+    AW_TRY(describe_experts(call, shape, false, &args));
+    args.lag = AW_RUN_TILES +
+               LAG_JOBS * aw_gpu_facts(call->gpu)->processors / args.products[AW_GATE_UP].jobs;
+    if (problem->shared_width > 0) {
+        const bool alone = aw_shared_runs_first(problem) ||
+                           problem->shared_gate_proj.dtype != problem->gate_up.dtype;
+        AW_TRY(alone ? launch_shared_alone(call, breadth)
+                     : describe_experts(call, shape, true, &args));
     }
     return aw_launch_grouped(call->gpu, shape, problem->dtype, &args, call->stream);
 }
 
-static aw_status launch_block(aw_gpu *gpu, const aw_problem *problem, const aw_geometry *shape,
+static aw_status launch_block(aw_gpu *gpu, const aw_problem *problem, aw_breadth breadth,
                               void *workspace, aw_stream stream) {
-    const aw_moe_call call = aw_moe_begin(gpu, problem, shape->rates.tile_rows, workspace, stream);
+    const aw_moe_call call =
+        aw_moe_begin(gpu, problem, shape_of(problem, breadth)->rates.tile_rows, workspace, stream);
     if (problem->op == AW_OP_MOE) {
         AW_TRY(launch_logits(&call));
         AW_TRY(aw_moe_route(&call));
     }
     AW_TRY(aw_moe_sort(&call));
-    return launch_experts(&call, shape);
+    return launch_experts(&call, breadth);
 }
 
 static const char *grouped_refusal(const aw_facts *facts, const aw_problem *problem) {
@@ -144,17 +147,17 @@ static const char *grouped_refusal(const aw_facts *facts, const aw_problem *prob
 
 static double narrow_cost(const aw_facts *facts, const aw_problem *problem) {
     (void)facts;
-    return aw_cost_of_tiles(facts, problem, &aw_narrow.rates);
+    return aw_cost_of_tiles(facts, problem, &shape_of(problem, AW_NARROW)->rates);
 }
 
 static int64_t narrow_workspace(const aw_facts *facts, const aw_problem *problem) {
     (void)facts;
-    return aw_moe_workspace(problem, AW_NARROW_TOKENS);
+    return aw_moe_workspace(problem, shape_of(problem, AW_NARROW)->rates.tile_rows);
 }
 
 static aw_status narrow_launch(void *gpu, const aw_problem *problem, void *workspace,
                                aw_stream stream) {
-    return launch_block(gpu, problem, &aw_narrow, workspace, stream);
+    return launch_block(gpu, problem, AW_NARROW, workspace, stream);
 }
 
 const aw_kernel aw_moe_sm90_64x128 = {.name = "moe_sm90_64x128",
@@ -166,23 +169,24 @@ const aw_kernel aw_moe_sm90_64x128 = {.name = "moe_sm90_64x128",
                                       .refusal = grouped_refusal,
                                       .cost = narrow_cost,
                                       .workspace_bytes = narrow_workspace,
-                                      .launch = narrow_launch};
+                                      .launch = narrow_launch,
+                                      .quantised = true};
 
 /* ---- Prefill: bound by arithmetic ---- */
 
 static double wide_cost(const aw_facts *facts, const aw_problem *problem) {
     (void)facts;
-    return aw_cost_of_tiles(facts, problem, &aw_wide.rates);
+    return aw_cost_of_tiles(facts, problem, &shape_of(problem, AW_WIDE)->rates);
 }
 
 static int64_t wide_workspace(const aw_facts *facts, const aw_problem *problem) {
     (void)facts;
-    return aw_moe_workspace(problem, AW_WIDE_TOKENS);
+    return aw_moe_workspace(problem, shape_of(problem, AW_WIDE)->rates.tile_rows);
 }
 
 static aw_status wide_launch(void *gpu, const aw_problem *problem, void *workspace,
                              aw_stream stream) {
-    return launch_block(gpu, problem, &aw_wide, workspace, stream);
+    return launch_block(gpu, problem, AW_WIDE, workspace, stream);
 }
 
 const aw_kernel aw_moe_sm90_176x256 = {.name = "moe_sm90_176x256",
@@ -194,4 +198,5 @@ const aw_kernel aw_moe_sm90_176x256 = {.name = "moe_sm90_176x256",
                                        .refusal = grouped_refusal,
                                        .cost = wide_cost,
                                        .workspace_bytes = wide_workspace,
-                                       .launch = wide_launch};
+                                       .launch = wide_launch,
+                                       .quantised = true};

@@ -10,7 +10,7 @@
 
 enum {
     SM_SHARED_BYTES = 228 * 1024,
-    BLOCK_OVERHEAD_BYTES = AW_STREAM_STATIC_BYTES + 1024, /* the driver keeps 1 KiB a block */
+    DRIVER_BYTES = 1024, /* that it keeps for each block */
     MOST_PARTS = 2 * AW_STREAM_WARPS,
     /* Beyond this, a routing kernel is quicker than each block routing for itself. */
     SELF_ROUTED_TOKENS = 2 * AW_STREAM_WARPS
@@ -20,54 +20,69 @@ static int64_t pass_count(const aw_problem *problem) {
     return aw_ceil_div(problem->tokens, AW_STREAM_TOKENS);
 }
 
+static aw_stack router_of(const aw_tensor *router) {
+    return router->dtype == AW_DTYPE_NONE
+               ? (aw_stack){0}
+               : (aw_stack){aw_matrices_of(router), 1, router->shape[0], router->shape[1]};
+}
+
 static aw_status launch_router(const aw_moe_call *call, aw_stream_args *args) {
     const aw_problem *problem = call->problem;
     const aw_view x = aw_view_of(&problem->x);
-    const int gates = args->gate_logits.data != NULL;
-    args->products[0] = aw_stream_product_of(x, call->logits, problem->global_experts,
-                                             problem->hidden, AW_STREAM_WARPS);
-    args->products[1] =
-        aw_stream_product_of(x, args->gate_logits, gates, problem->hidden, AW_STREAM_WARPS);
-    const int step_chunks = args->products[0].step_chunks;
-    AW_TRY(
-        aw_stream_encode(call->gpu, aw_weight_view(&problem->router), step_chunks, &args->maps[0]));
-    AW_TRY(aw_stream_encode(call->gpu, aw_weight_view(&problem->shared_gate), step_chunks,
-                            &args->maps[1]));
-    const int64_t pass_tiles = aw_ceil_div(problem->global_experts, AW_STREAM_ROWS) + gates;
-    return aw_stream_launch(call->gpu, aw_typed_entry(AW_ENTRY_stream_router_bf16, problem->dtype),
-                            pass_count(problem) * pass_tiles, AW_STREAM_WARPS, AW_SPLIT_PARTIALS,
-                            args, call->stream);
+    const aw_stack router = router_of(&problem->router);
+    const aw_stack gate = router_of(&problem->shared_gate);
+    const int64_t tiles =
+        pass_count(problem) * (aw_ceil_div(router.rows, AW_STREAM_ROWS) + gate.rows);
+    const aw_streamer kernel =
+        aw_splitting_streamer(aw_gpu_facts(call->gpu), AW_ENTRY_stream_router_bf16, problem->dtype,
+                              problem->dtype, tiles);
+    AW_TRY(aw_stream_describe(call->gpu, &kernel, x, router, call->logits, 0, args));
+    AW_TRY(aw_stream_describe(call->gpu, &kernel, x, gate, args->gate_logits, 1, args));
+    return aw_stream_launch(call->gpu, &kernel, tiles, AW_STREAM_WARPS, AW_SPLIT_PARTIALS, args,
+                            call->stream);
 }
 
-static aw_status launch_gate_up(const aw_moe_call *call, aw_stream_args *args) {
+static int64_t most_gate_up_tiles(const aw_problem *problem) {
+    return (problem->tokens * problem->top_k * problem->width +
+            pass_count(problem) * problem->shared_width) /
+           8;
+}
+
+static aw_streamer gate_up_streamer(const aw_facts *facts, const aw_problem *problem) {
+    const int64_t routed_tiles = problem->tokens * problem->top_k * problem->width / 8;
+    aw_streamer kernel = aw_splitting_streamer(facts, AW_ENTRY_stream_gate_up_bf16, problem->dtype,
+                                               aw_weight_dtype(problem), routed_tiles);
+    /* One warp alone would still be reading a 16-bit shared expert's tile when the rest had ended.
+     */
+    if (problem->shared_gate_proj.dtype == (int32_t)problem->dtype) {
+        kernel.team_warps = (int)aw_max(kernel.team_warps, 2);
+    }
+    return kernel;
+}
+
+static aw_status launch_gate_up(const aw_moe_call *call, const aw_streamer *kernel,
+                                aw_stream_args *args) {
+    static const aw_projection sources[] = {AW_GATE_PROJ, AW_SHARED_GATE_PROJ, AW_UP_PROJ,
+                                            AW_SHARED_UP_PROJ};
     const aw_problem *problem = call->problem;
-    const aw_view x = aw_view_of(&problem->x);
-    args->products[0] = aw_stream_product_of(x, call->activations, problem->width, problem->hidden,
-                                             AW_STREAM_WARPS);
-    args->products[1] = aw_stream_product_of(x, call->shared_activations, problem->shared_width,
-                                             problem->hidden, AW_STREAM_WARPS);
-    const int step_chunks = args->products[0].step_chunks;
-    AW_TRY(aw_stream_encode(call->gpu, aw_weight_view(&problem->gate_up), step_chunks,
-                            &args->maps[0]));
-    AW_TRY(aw_stream_encode(call->gpu, aw_weight_view(&problem->shared_gate_proj), step_chunks,
-                            &args->maps[1]));
-    AW_TRY(aw_stream_encode(call->gpu, aw_weight_view(&problem->shared_up_proj), step_chunks,
-                            &args->maps[2]));
-    const int64_t most_features = problem->tokens * problem->top_k * problem->width +
-                                  pass_count(problem) * problem->shared_width;
-    return aw_stream_launch(call->gpu, aw_typed_entry(AW_ENTRY_stream_gate_up_bf16, problem->dtype),
-                            most_features / 8, AW_STREAM_WARPS, AW_SPLIT_PARTIALS, args,
-                            call->stream);
+    for (int i = 0; i < 4; i++) {
+        AW_TRY(aw_stream_describe(call->gpu, kernel, aw_view_of(&problem->x),
+                                  aw_stack_of_projection(problem, sources[i]),
+                                  i % 2 ? call->shared_activations : call->activations, i, args));
+    }
+    return aw_stream_launch(call->gpu, kernel, most_gate_up_tiles(problem), AW_STREAM_WARPS,
+                            AW_SPLIT_PARTIALS, args, call->stream);
 }
 
 /* Parts keep all warps busy when there are few experts, but need no more partial sums than gate-up
  * has. Returns their number. */
 static int64_t split_down(const aw_problem *problem, aw_stream_product products[2]) {
-    for (int32_t part_chunks = AW_STREAM_CHUNKS;; part_chunks *= 2) {
+    for (int32_t part_steps = 1;; part_steps *= 2) {
         int32_t most_parts = 0;
-        for (int i = 0; i < 2; i++) {
-            products[i].part_chunks = part_chunks;
-            products[i].parts = (int32_t)aw_ceil_div(products[i].chunks, part_chunks);
+        for (int i = 0; i < 2 && products[i].features > 0; i++) {
+            products[i].part_chunks =
+                (int32_t)aw_min((int64_t)part_steps * products[i].step_chunks, products[i].chunks);
+            products[i].parts = (int32_t)aw_ceil_div(products[i].chunks, products[i].part_chunks);
             most_parts = (int32_t)aw_max(most_parts, products[i].parts);
         }
         const int64_t partials =
@@ -78,27 +93,24 @@ static int64_t split_down(const aw_problem *problem, aw_stream_product products[
     }
 }
 
-static aw_status launch_down(const aw_moe_call *call, aw_stream_args *args) {
+static aw_status launch_down(const aw_moe_call *call, const aw_streamer *gate_up,
+                             aw_stream_args *args) {
     const aw_problem *problem = call->problem;
-    aw_stream_product *products = args->products;
-    products[0] =
-        aw_stream_product_of(call->activations, args->y, problem->hidden, problem->width, 1);
-    products[1] = aw_stream_product_of(call->shared_activations, args->y,
-                                       problem->shared_width > 0 ? problem->hidden : 0,
-                                       problem->shared_width, 1);
-    AW_TRY(aw_stream_encode(call->gpu, aw_weight_view(&problem->down), products[0].step_chunks,
-                            &args->maps[0]));
-    AW_TRY(aw_stream_encode(call->gpu, aw_weight_view(&problem->shared_down_proj),
-                            products[1].step_chunks, &args->maps[1]));
-    const int64_t partials = split_down(problem, products);
+    const aw_streamer kernel = aw_down_streamer(problem->dtype, aw_weight_dtype(problem));
+    AW_TRY(aw_stream_describe(call->gpu, &kernel, call->activations,
+                              aw_stack_of_projection(problem, AW_DOWN_PROJ), args->y, 0, args));
+    AW_TRY(aw_stream_describe(call->gpu, &kernel, call->shared_activations,
+                              aw_stack_of_projection(problem, AW_SHARED_DOWN_PROJ), args->y, 1,
+                              args));
+    const int64_t partials = split_down(problem, args->products);
     /* As many warps as have work and fit beside a block of gate-up. */
-    const int room = SM_SHARED_BYTES - 2 * BLOCK_OVERHEAD_BYTES -
-                     aw_stream_shared_bytes(AW_STREAM_WARPS, AW_SPLIT_PARTIALS + partials);
-    const int64_t warps =
-        aw_min(aw_min(room / AW_STREAM_SLOT_BYTES, partials), AW_STREAM_DOWN_WARPS);
-    return aw_stream_launch(call->gpu, aw_typed_entry(AW_ENTRY_stream_down_bf16, problem->dtype),
-                            problem->hidden / AW_STREAM_ROWS, aw_max(warps, AW_STREAM_WARPS),
-                            partials, args, call->stream);
+    const int static_bytes = AW_IS_QUANTISED(problem->down.dtype) ? AW_STREAM_SCALED_STATIC_BYTES
+                                                                  : AW_STREAM_STATIC_BYTES;
+    const int room = SM_SHARED_BYTES - 2 * (static_bytes + DRIVER_BYTES) -
+                     aw_stream_shared_bytes(gate_up, AW_STREAM_WARPS, AW_SPLIT_PARTIALS + partials);
+    const int64_t warps = aw_min(aw_min(room / kernel.slot_bytes, partials), AW_STREAM_DOWN_WARPS);
+    return aw_stream_launch(call->gpu, &kernel, problem->hidden / AW_STREAM_ROWS,
+                            aw_max(warps, AW_STREAM_WARPS), partials, args, call->stream);
 }
 
 static aw_status stream_launch(void *gpu, const aw_problem *problem, void *workspace,
@@ -120,8 +132,9 @@ static aw_status stream_launch(void *gpu, const aw_problem *problem, void *works
             AW_TRY(aw_moe_route(&call));
         }
     }
-    AW_TRY(launch_gate_up(&call, &args));
-    return launch_down(&call, &args);
+    const aw_streamer gate_up = gate_up_streamer(aw_gpu_facts(gpu), problem);
+    AW_TRY(launch_gate_up(&call, &gate_up, &args));
+    return launch_down(&call, &gate_up, &args);
 }
 
 static const char *stream_refusal(const aw_facts *facts, const aw_problem *problem) {
@@ -129,8 +142,11 @@ static const char *stream_refusal(const aw_facts *facts, const aw_problem *probl
     if (reason) {
         return reason;
     }
-    if ((problem->hidden | problem->width | problem->shared_width) % AW_CHUNK_COLUMNS != 0) {
-        return "the hidden size or an expert's width is not a multiple of 64";
+    const int routed = aw_stream_chunk_columns(aw_weight_dtype(problem));
+    const int shared = aw_stream_chunk_columns((aw_dtype)problem->shared_down_proj.dtype);
+    if ((problem->hidden | problem->width) % routed != 0 || problem->shared_width % shared != 0) {
+        return "the hidden size or an expert's width is not a multiple of 64, or of 128 if "
+               "quantised";
     }
     if (problem->tokens * problem->top_k > AW_STREAM_MAX_ROUTES) {
         return "it takes at most 256 routes";
@@ -139,15 +155,17 @@ static const char *stream_refusal(const aw_facts *facts, const aw_problem *probl
 }
 
 static double stream_cost(const aw_facts *facts, const aw_problem *problem) {
-    static const aw_rates rates = {.start_us = 5,
-                                   .read_tb_s = 3.1,
-                                   .reread_tb_s = 3.1,
-                                   .tflop_s = 40,
-                                   .tile_rows = AW_STREAM_TOKENS};
+    const aw_dtype format = aw_weight_dtype(problem);
+    const double read_tb_s = AW_IS_INT4(format) ? 2.3 : format == AW_F8_E4M3 ? 2.85 : 3.1;
+    const aw_rates rates = {.start_us = AW_IS_QUANTISED(format) ? 7 : 5,
+                            .read_tb_s = read_tb_s,
+                            .reread_tb_s = read_tb_s,
+                            .tflop_s = 40,
+                            .tile_rows = AW_STREAM_TOKENS};
     /* Down has a block for each 16 columns, and one block reads only so fast. In a round with few
      * of them, memory is partly idle. */
     const double block_bytes =
-        2.0 * AW_STREAM_ROWS *
+        aw_bytes_per_weight(problem->down.dtype) * AW_STREAM_ROWS *
         (aw_experts_used(problem) * (double)problem->width + (double)problem->shared_width);
     const double last_blocks =
         (double)((problem->hidden / AW_STREAM_ROWS - 1) % facts->processors + 1);
@@ -164,4 +182,5 @@ const aw_kernel aw_moe_sm90_stream = {.name = "moe_sm90_stream",
                                       .refusal = stream_refusal,
                                       .cost = stream_cost,
                                       .workspace_bytes = aw_decode_workspace,
-                                      .launch = stream_launch};
+                                      .launch = stream_launch,
+                                      .quantised = true};

@@ -2,43 +2,80 @@
 
 #include "base/sizes.h"
 
-/* Cuts the columns into chunks, so that one box can be several chunks deep. */
-aw_status aw_stream_encode(aw_gpu *gpu, aw_tma_view weights, int step_chunks, aw_tma *map) {
-    if (weights.rank == 0) {
+int aw_stream_chunk_columns(aw_dtype weights) {
+    return AW_IS_QUANTISED(weights) ? AW_RECORD_COLUMNS : AW_CHUNK_COLUMNS;
+}
+
+/* The most that a warp fetches at a time. */
+static int64_t slot_chunks(int slot_bytes, aw_dtype weights) {
+    return slot_bytes / 2 / AW_BAND_BYTES(AW_IS_INT4(weights) ? AW_INT4_G32 : weights);
+}
+
+aw_streamer aw_splitting_streamer(const aw_facts *facts, aw_entry bf16, aw_dtype dtype,
+                                  aw_dtype format, int64_t tiles) {
+    aw_streamer kernel = {aw_hopper_entry(bf16, format, dtype),
+                          AW_IS_INT4(format) ? AW_STREAM_INT4_SLOT_BYTES : AW_STREAM_SLOT_BYTES,
+                          AW_STREAM_WARPS};
+    /* A tile has a fixed cost for each warp, so teams are as small as still leaves all busy. */
+    while (AW_IS_QUANTISED(format) && kernel.team_warps > 1 &&
+           tiles * kernel.team_warps > (int64_t)facts->processors * AW_STREAM_WARPS) {
+        kernel.team_warps /= 2;
+    }
+    return kernel;
+}
+
+aw_streamer aw_down_streamer(aw_dtype dtype, aw_dtype weights) {
+    const int slot_bytes = AW_IS_INT4(weights)     ? AW_STREAM_INT4_DOWN_SLOT_BYTES
+                           : weights == AW_F8_E4M3 ? AW_STREAM_FP8_DOWN_SLOT_BYTES
+                                                   : AW_STREAM_SLOT_BYTES;
+    return (aw_streamer){aw_hopper_entry(AW_ENTRY_stream_down_bf16, weights, dtype), slot_bytes, 1};
+}
+
+aw_status aw_stream_describe(aw_gpu *gpu, const aw_streamer *kernel, aw_view input,
+                             aw_stack weights, aw_view output, int source, aw_stream_args *args) {
+    aw_stream_product *product = &args->products[source % 2];
+    if (weights.rows == 0) {
+        *product = (aw_stream_product){0};
         return AW_OK;
     }
-    const aw_tma_view view = {
-        .data = weights.data,
-        .rank = 4,
-        .size = {AW_CHUNK_COLUMNS, weights.size[1], weights.size[0] / AW_CHUNK_COLUMNS,
-                 weights.size[2]},
-        .stride_bytes = {0, weights.stride_bytes[1], AW_CHUNK_BYTES, weights.stride_bytes[2]},
-        .box = {AW_CHUNK_COLUMNS, AW_STREAM_ROWS / 2, step_chunks, 1},
-        .l2_fetch_bytes = weights.l2_fetch_bytes};
-    return aw_gpu_encode_tma(gpu, &view, map);
+    const aw_dtype format = weights.view.dtype;
+    const int64_t chunks = weights.columns / aw_stream_chunk_columns(format);
+    const int64_t step =
+        aw_min(aw_ceil_div(chunks, kernel->team_warps), slot_chunks(kernel->slot_bytes, format));
+    *product = (aw_stream_product){.input = aw_rows_of(input),
+                                   .output = aw_rows_of(output),
+                                   .features = (int32_t)weights.rows,
+                                   .dtype = format,
+                                   .chunks = (int32_t)chunks,
+                                   .step_chunks = (int32_t)step};
+    /* The columns are cut into chunks, so that one box can be several chunks deep. */
+    const aw_tma_view whole =
+        aw_tma_view_of(weights.view, weights.count, weights.rows, weights.columns);
+    const int width = whole.box[0];
+    const aw_tma_view cut = {.data = whole.data,
+                             .rank = 4,
+                             .size = {width, whole.size[1], chunks, whole.size[2]},
+                             .stride_bytes = {0, whole.stride_bytes[1],
+                                              (int64_t)width * (whole.words ? 4 : 2),
+                                              whole.stride_bytes[2]},
+                             .box = {width, whole.words ? 1 : AW_BAND_ROWS, (int)step, 1},
+                             .l2_fetch_bytes = whole.l2_fetch_bytes,
+                             .words = whole.words};
+    args->weights[source].scales = weights.view.scales;
+    return aw_gpu_encode_tma(gpu, &cut, &args->weights[source].map);
 }
 
-aw_stream_product aw_stream_product_of(aw_view input, aw_view output, int64_t features,
-                                       int64_t depth, int warps) {
-    const int64_t chunks = depth / AW_CHUNK_COLUMNS;
-    return (aw_stream_product){.input = aw_rows_of(input),
-                               .output = aw_rows_of(output),
-                               .features = (int32_t)features,
-                               .chunks = (int32_t)chunks,
-                               .step_chunks =
-                                   (int32_t)aw_min(aw_ceil_div(chunks, warps), AW_STREAM_CHUNKS)};
+int aw_stream_shared_bytes(const aw_streamer *kernel, int64_t warps, int64_t partials) {
+    return (int)(warps * kernel->slot_bytes + partials * AW_STREAM_PARTIAL_BYTES);
 }
 
-int aw_stream_shared_bytes(int64_t warps, int64_t partials) {
-    return (int)(warps * AW_STREAM_SLOT_BYTES + partials * AW_STREAM_PARTIAL_BYTES);
-}
-
-aw_status aw_stream_launch(aw_gpu *gpu, aw_entry entry, int64_t tiles, int64_t warps,
-                           int64_t partials, const aw_stream_args *args, aw_stream stream) {
-    const aw_launch launch = {.entry = entry,
+aw_status aw_stream_launch(aw_gpu *gpu, const aw_streamer *kernel, int64_t tiles, int64_t warps,
+                           int64_t partials, aw_stream_args *args, aw_stream stream) {
+    args->team_warps = kernel->team_warps;
+    const aw_launch launch = {.entry = kernel->entry,
                               .blocks = aw_min(tiles, aw_gpu_facts(gpu)->processors),
                               .threads = (int)warps * 32,
-                              .shared_bytes = aw_stream_shared_bytes(warps, partials),
+                              .shared_bytes = aw_stream_shared_bytes(kernel, warps, partials),
                               .overlap = true};
     return aw_gpu_launch(gpu, &launch, args, stream);
 }

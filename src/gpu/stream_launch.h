@@ -7,16 +7,28 @@
 /* The partial sums of every kernel but down. */
 enum { AW_SPLIT_PARTIALS = AW_STREAM_WARPS * AW_STREAM_TOKENS };
 
-/* A product whose sum each block splits over `warps` warps. */
-aw_stream_product aw_stream_product_of(aw_view input, aw_view output, int64_t features,
-                                       int64_t depth, int warps);
+/* A kernel for some format, and how many of its warps share a tile's sum. */
+typedef struct aw_streamer {
+    aw_entry entry;
+    int slot_bytes;
+    int team_warps;
+} aw_streamer;
 
-/* Absent weights leave the map as it is. */
-aw_status aw_stream_encode(aw_gpu *gpu, aw_tma_view weights, int step_chunks, aw_tma *map);
+/* Any kernel but down, for this many tiles of weights in a format. */
+aw_streamer aw_splitting_streamer(const aw_facts *facts, aw_entry bf16, aw_dtype dtype,
+                                  aw_dtype format, int64_t tiles);
+aw_streamer aw_down_streamer(aw_dtype dtype, aw_dtype weights);
 
-int aw_stream_shared_bytes(int64_t warps, int64_t partials);
+/* The columns that a sum must be a multiple of. */
+int aw_stream_chunk_columns(aw_dtype weights);
 
-aw_status aw_stream_launch(aw_gpu *gpu, aw_entry entry, int64_t tiles, int64_t warps,
-                           int64_t partials, const aw_stream_args *args, aw_stream stream);
+/* Fills args->weights[source], and the product that it belongs to. Absent weights leave zeros. */
+aw_status aw_stream_describe(aw_gpu *gpu, const aw_streamer *kernel, aw_view input,
+                             aw_stack weights, aw_view output, int source, aw_stream_args *args);
+
+int aw_stream_shared_bytes(const aw_streamer *kernel, int64_t warps, int64_t partials);
+
+aw_status aw_stream_launch(aw_gpu *gpu, const aw_streamer *kernel, int64_t tiles, int64_t warps,
+                           int64_t partials, aw_stream_args *args, aw_stream stream);
 
 #endif

@@ -196,16 +196,20 @@ aw_cu_result cuLaunchKernelEx(const aw_cu_launch_config *config, aw_cu_function 
                : submit(function, launch, parameters[0], config->stream);
 }
 
-/* Refuses what cuda.h rules out for 16-bit elements under the 128-byte swizzle. */
+/* Refuses what cuda.h rules out for 16-bit elements under the 128-byte swizzle, and for plain
+ * words. */
 aw_cu_result cuTensorMapEncodeTiled(aw_cu_tensor_map *map, unsigned type, uint32_t rank, void *data,
                                     const uint64_t *size, const uint64_t *stride_bytes,
                                     const uint32_t *box, const uint32_t *step, unsigned interleave,
                                     unsigned swizzle, unsigned promotion, unsigned fill) {
     FAKE_TRY(fake_owns(NULL));
     fake_tensor_map seen = {.rank = rank, .swizzle = swizzle, .promotion = promotion, .data = data};
+    const bool halves =
+        type == AW_CU_TENSOR_MAP_DATA_TYPE_UINT16 && box[0] % 8 == 0 && box[0] <= 64;
+    const bool words = type == AW_CU_TENSOR_MAP_DATA_TYPE_UINT32 && box[0] % 4 == 0 &&
+                       swizzle == AW_CU_TENSOR_MAP_SWIZZLE_NONE;
     bool valid = (uintptr_t)map % 64 == 0 && (uintptr_t)data % 16 == 0 && rank >= 1 && rank <= 5 &&
-                 type == AW_CU_TENSOR_MAP_DATA_TYPE_UINT16 && !interleave && !fill &&
-                 box[0] % 8 == 0 && box[0] <= 64;
+                 !interleave && !fill && (halves || words);
     for (uint32_t i = 0; valid && i < rank; i++) {
         seen.size[i] = size[i];
         seen.box[i] = box[i];
