@@ -135,14 +135,6 @@ static void the_chosen_row_keeps_the_bound(void **state) {
     }
 }
 
-/* The decode rows keep no route's output, so the step from one of them to a row that does is more
- * than tenfold. That is the one exception, and its smaller side is below half a mebibyte. */
-static bool leaves_a_decode_row(const aw_plan *fewer, const aw_plan *more) {
-    const char *name = fewer->kernel->name;
-    return more->kernel != fewer->kernel && fewer->workspace_bytes < mebibyte / 2 &&
-           (strcmp(name, "moe_sm90_stream") == 0 || strcmp(name, "moe_portable_direct") == 0);
-}
-
 static void test_tenfold_growth(const aw_context *context, test_case spec) {
     spec.tokens = 20000;
     const aw_problem whole = trial_problem(&spec);
@@ -154,8 +146,7 @@ static void test_tenfold_growth(const aw_context *context, test_case spec) {
             aw_narrow_to_tokens(&run, 0, spec.tokens);
             ASSERT_OK(aw_plan_moe(context, &run, false, &plans[i]));
         }
-        if (plans[1].workspace_bytes > 10 * plans[0].workspace_bytes &&
-            !leaves_a_decode_row(&plans[0], &plans[1])) {
+        if (plans[1].workspace_bytes > 10 * plans[0].workspace_bytes) {
             print_error("on %s, a tenth of the tokens need %lld bytes on %s\n", context->facts.name,
                         (long long)plans[0].workspace_bytes, plans[0].kernel->name);
             stop_at(plans[1].kernel, &spec, "the workspace grew more than tenfold",
@@ -165,7 +156,7 @@ static void test_tenfold_growth(const aw_context *context, test_case spec) {
 }
 
 /* For the first two models: Qwen3.6-35B-A3B and a shard of it. */
-static void room_grows_no_faster_than_tokens_but_for_the_step_out_of_decode(void **state) {
+static void room_grows_no_faster_than_tokens(void **state) {
     (void)state;
     const aw_context contexts[] = {
         {.facts = recorded_h100}, {.facts = published_bi_v100}, planner(AW_DEVICE_CPU, NULL)};
@@ -343,7 +334,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_row_keeps_the_bound),
         cmocka_unit_test(the_chosen_row_keeps_the_bound),
-        cmocka_unit_test(room_grows_no_faster_than_tokens_but_for_the_step_out_of_decode),
+        cmocka_unit_test(room_grows_no_faster_than_tokens),
         cmocka_unit_test(a_row_takes_any_run_of_its_tokens_in_no_more_room),
         cmocka_unit_test(no_workspace_has_room_for_dequantised_weights),
         cmocka_unit_test(the_size_query_needs_no_data),

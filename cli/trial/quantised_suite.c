@@ -42,11 +42,11 @@ void sizes_around_the_blocks(subject *row) {
 }
 
 void sizes_of_models(subject *row) {
-    static const int64_t sizes[][3] = {/* tokens, rows, columns */
-                                       {1, 256, 1024},  {12, 128, 384},  {40, 256, 256},
-                                       {1, 512, 2048},  {3, 384, 640},   {8, 512, 2048},
-                                       {16, 128, 2048}, {17, 512, 512},  {64, 256, 1024},
-                                       {130, 384, 768}, {300, 256, 512}, {200, 512, 2048}};
+    static const int64_t sizes[][3] = {
+        /* tokens, rows, columns */
+        {1, 256, 1024},  {12, 128, 384},   {40, 256, 256}, {1, 512, 2048},  {3, 384, 640},
+        {8, 512, 2048},  {16, 128, 2048},  {17, 512, 512}, {64, 256, 1024}, {130, 384, 768},
+        {300, 256, 512}, {200, 512, 2048}, {16, 4352, 128}};
     const bool is_product = row->op & PRODUCT_OPS;
     for (int i = 0; i < (subject_is_on_gpu(row) ? COUNT_OF(sizes) : 3); i++) {
         const int64_t longer = is_product && i > 3 ? 2 : 1;

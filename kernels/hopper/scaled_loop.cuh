@@ -91,23 +91,26 @@ template <typename T, int kGroups> class Rows<T, kInt4, kGroups> {
     uint32_t words_[kGroups][2];
 };
 
-// Adds one group of kBlocks blocks, which wait for their products together.
-template <typename T, int N, int kGroups, int kBlocks, int kSums, typename BlockRows>
+// Adds one group of kBlocks blocks, which wait for their products together. kBatch fragments are
+// unpacked at a time.
+template <typename T, int N, int kGroups, int kBlocks, int kBatch, int kSums, typename BlockRows>
 __device__ __forceinline__ void add_group(float (*sums)[kSums], const BlockRows *rows, int group,
                                           uint64_t inputs, int input_chunk_bytes) {
     constexpr int kSteps = AW_RECORD_COLUMNS / 16 / kGroups;
     float products[kBlocks][N / 2];
 #pragma unroll
-    for (int first = group * kSteps; first < (group + 1) * kSteps; first += 2) {
+    for (int first = group * kSteps; first < (group + 1) * kSteps; first += kBatch) {
 #pragma unroll
         for (int b = 0; b < kBlocks; ++b) {
-            uint4 fragments[2] = {rows[b].fragment(group, first),
-                                  rows[b].fragment(group, first + 1)};
-            pin(fragments[0]);
-            pin(fragments[1]);
+            uint4 fragments[kBatch];
+#pragma unroll
+            for (int k = 0; k < kBatch; ++k) {
+                fragments[k] = rows[b].fragment(group, first + k);
+                pin(fragments[k]);
+            }
             wgmma_fence();
 #pragma unroll
-            for (int k = first; k < first + 2; ++k) {
+            for (int k = first; k < first + kBatch; ++k) {
                 Wgmma<T, N>::add(products[b], fragments[k - first],
                                  advanced(inputs, k / 4 * (input_chunk_bytes >> 4) + k % 4 * 2),
                                  k > group * kSteps);
@@ -132,6 +135,8 @@ __device__ __forceinline__ void multiply_scaled_exactly(float (&sums)[kBlocks][k
                                                         const ScaledOperands &from, int steps,
                                                         const Ring &ring, Cursor &cursor) {
     constexpr int kTogether = kSums <= 16 ? kBlocks : 1; // as registers allow
+    // FP8 is slow to unpack, and does best all at once while the other warpgroup multiplies.
+    constexpr int kBatch = kFormat == kFp8 && N >= 64 ? 8 : 2;
 #pragma unroll 1
     do {
         ring.wait_until_full(cursor);
@@ -145,8 +150,8 @@ __device__ __forceinline__ void multiply_scaled_exactly(float (&sums)[kBlocks][k
             }
 #pragma unroll
             for (int group = 0; group < kGroups; ++group) {
-                add_group<T, N, kGroups, kTogether>(sums + first, rows, group, inputs,
-                                                    from.input_chunk_bytes);
+                add_group<T, N, kGroups, kTogether, kBatch>(sums + first, rows, group, inputs,
+                                                            from.input_chunk_bytes);
             }
         }
         __syncwarp();
@@ -155,7 +160,7 @@ __device__ __forceinline__ void multiply_scaled_exactly(float (&sums)[kBlocks][k
     } while (--steps > 0);
 }
 
-// As `multiply`, with instructions of 16 tokens or a multiple of 32.
+// As `multiply`. To keep the code short, most of the instructions take a multiple of 32 tokens.
 template <typename T, Format kFormat, int N = 16, int kBlocks, int kSums, typename Ring>
 __device__ __forceinline__ void multiply_scaled(float (&sums)[kBlocks][kSums],
                                                 const ScaledOperands &from, int rows, int steps,

@@ -92,6 +92,7 @@ __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box,
                                            const char *input, int chunks, float (&sums)[4],
                                            Wait wait) {
     constexpr int kGroupRuns = Chunk::kRuns / Chunk::kGroups;
+    constexpr int kUnroll = Chunk::kRuns == kGroupRuns ? 2 : 1; // as registers allow
     const uint4 *own = reinterpret_cast<const uint4 *>(input) + Chunk::input_run(0);
     const auto read = [&](int run) {
         return __ldca(own + (Chunk::input_run(run) - Chunk::input_run(0)));
@@ -102,7 +103,7 @@ __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box,
         inputs[run] = read(run);
     }
     wait();
-#pragma unroll 1
+#pragma unroll kUnroll
     for (int chunk = 0; chunk < chunks; ++chunk) {
         weights.load(first_box, box_bytes, chunk);
         own += chunk + 1 < chunks ? 4 * Chunk::kRuns : 0;

@@ -2,20 +2,22 @@
 
 #include "base/sizes.h"
 
-/* A job's tiles have at least this many terms together, which hides the time that it takes to find
- * the next. */
-enum { JOB_TERMS = 512 };
-
 const aw_geometry *aw_geometry_for(aw_breadth breadth, aw_dtype weights) {
     static const aw_geometry plain[] = {
-        {AW_ENTRY_narrow_bf16, AW_NARROW_CONSUMERS, {11, 3.1, 3.5, 300, AW_NARROW_TOKENS}},
-        {AW_ENTRY_wide_bf16, AW_WIDE_CONSUMERS, {17, 3.1, 4.0, 520, AW_WIDE_TOKENS}}};
+        {AW_ENTRY_narrow_bf16, AW_NARROW_CONSUMERS, 512, {11, 3.1, 3.5, 300, AW_NARROW_TOKENS}},
+        {AW_ENTRY_wide_bf16, AW_WIDE_CONSUMERS, 512, {17, 3.1, 4.0, 520, AW_WIDE_TOKENS}}};
     static const aw_geometry fp8[] = {
-        {AW_ENTRY_narrow_bf16, AW_SCALED_CONSUMERS, {15, 3.1, 3.5, 280, AW_SCALED_NARROW_TOKENS}},
-        {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, {17, 3.0, 2.7, 410, AW_FP8_WIDE_TOKENS}}};
+        {AW_ENTRY_narrow_bf16,
+         AW_SCALED_CONSUMERS,
+         512,
+         {15, 3.1, 3.5, 280, AW_SCALED_NARROW_TOKENS}},
+        {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, 2048, {17, 3.0, 2.7, 410, AW_FP8_WIDE_TOKENS}}};
     static const aw_geometry int4[] = {
-        {AW_ENTRY_narrow_bf16, AW_SCALED_CONSUMERS, {14, 3.1, 2.85, 300, AW_SCALED_NARROW_TOKENS}},
-        {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, {17, 2.9, 2.14, 420, AW_INT4_WIDE_TOKENS}}};
+        {AW_ENTRY_narrow_bf16,
+         AW_SCALED_CONSUMERS,
+         512,
+         {14, 3.1, 2.85, 300, AW_SCALED_NARROW_TOKENS}},
+        {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, 512, {17, 2.9, 2.14, 420, AW_INT4_WIDE_TOKENS}}};
     return &(AW_IS_INT4(weights) ? int4 : weights == AW_F8_E4M3 ? fp8 : plain)[breadth];
 }
 
@@ -34,7 +36,7 @@ aw_status aw_describe_grouped(aw_gpu *gpu, const aw_geometry *shape, aw_grouped_
                               aw_view output) {
     const int64_t depth = weights.columns;
     const int64_t features = weights.rows;
-    const int64_t job_tiles = aw_ceil_div(JOB_TERMS, aw_round_up(depth, AW_CHUNK_COLUMNS));
+    const int64_t job_tiles = aw_ceil_div(shape->job_terms, aw_round_up(depth, AW_CHUNK_COLUMNS));
     const int64_t job_features =
         job_tiles * box_rows(shape) * (epilogue == AW_STORE_SWIGLU ? 1 : 2);
     const int64_t span = epilogue == AW_STORE_ROWS ? args->band_features : features;

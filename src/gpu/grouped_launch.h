@@ -8,6 +8,7 @@
 typedef struct aw_geometry {
     aw_entry entry;
     int consumers;
+    int job_terms; /* the least that a job's tiles have together, to hide the search for the next */
     aw_rates rates;
 } aw_geometry;
 

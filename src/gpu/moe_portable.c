@@ -105,7 +105,11 @@ static double sorted_cost(const aw_facts *facts, const aw_problem *problem, aw_r
     if (!aw_has_matrix_unit(facts, problem->dtype)) {
         rates.tflop_s = 25;
     }
-    rates.tflop_s /= aw_unpacking_slowness(facts, problem);
+    const double slowness = aw_unpacking_slowness(facts, problem);
+    rates.tflop_s /= slowness;
+    if (slowness > 1) { /* unpacking then sets the pace of reading too */
+        rates.read_tb_s = rates.reread_tb_s = 1.4;
+    }
     return aw_cost_of_tiles(facts, problem, &rates);
 }
 

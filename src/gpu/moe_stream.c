@@ -157,7 +157,7 @@ static const char *stream_refusal(const aw_facts *facts, const aw_problem *probl
 static double stream_cost(const aw_facts *facts, const aw_problem *problem) {
     const aw_dtype format = aw_weight_dtype(problem);
     const double read_tb_s = AW_IS_INT4(format) ? 2.3 : format == AW_F8_E4M3 ? 2.85 : 3.1;
-    const aw_rates rates = {.start_us = AW_IS_QUANTISED(format) ? 7 : 5,
+    const aw_rates rates = {.start_us = AW_IS_QUANTISED(format) ? 6 : 5,
                             .read_tb_s = read_tb_s,
                             .reread_tb_s = read_tb_s,
                             .tflop_s = 40,
