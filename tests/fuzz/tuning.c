@@ -2,7 +2,6 @@
 #include "scratch.h"
 #include "target.h"
 
-#include "files.h"
 #include "internal.h"
 #include "select/choose.h"
 #include "select/tuning.h"
@@ -75,11 +74,10 @@ static void check_merged(const char *path, const aw_tuning_file *old,
 }
 
 static void check_untouched(const char *path, const char *data, size_t size) {
-    input_file file;
-    char *now = malloc(size);
-    REQUIRE(now && open_file(path, &file) && file.bytes == (int64_t)size);
-    REQUIRE(read_file_at(&file, 0, file.bytes, now) && memcmp(now, data, size) == 0);
-    close_file(&file);
+    FILE *file = fopen(path, "rb");
+    char *now = malloc(size + 1);
+    REQUIRE(file && now && fread(now, 1, size + 1, file) == size && memcmp(now, data, size) == 0);
+    fclose(file);
     free(now);
 }
 
