@@ -66,7 +66,7 @@ fuzz:
 	@scripts/setup build ctest fuzz
 	@cmake -S . -B $(BUILD)/fuzz -DCMAKE_C_COMPILER=clang-16 -DCMAKE_C_FLAGS_RELEASE=-O1 \
 	    -DANYWARP_FUZZ=ON -DANYWARP_SANITIZE=address,undefined -DANYWARP_GPU=OFF \
-	    -DANYWARP_CPU_SETS= $(CMAKE_FLAGS) >/dev/null
+	    $(CMAKE_FLAGS) >/dev/null
 	@cmake --build $(BUILD)/fuzz --parallel $(JOBS) --target anywarp_fuzzers >/dev/null
 	tests/fuzz/run.sh $(BUILD)/fuzz checkpoint $(FUZZ_SECONDS)
 	tests/fuzz/run.sh $(BUILD)/fuzz tuning $(FUZZ_SECONDS)

@@ -4,9 +4,6 @@
 include(CheckCCompilerFlag)
 
 function(anywarp_loops name)
-    if(NOT name IN_LIST ANYWARP_CPU_SETS)
-        return()
-    endif()
     list(GET ARGN -1 newest_flag)
     check_c_compiler_flag(${newest_flag} COMPILER_HAS_${name})
     if(COMPILER_HAS_${name})
@@ -16,7 +13,8 @@ function(anywarp_loops name)
     endif()
 endfunction()
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+# The fuzzers are for the readers of files, and make do with the plain loops.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$" AND NOT ANYWARP_FUZZ)
     set(avx2 -mfma -mf16c -mavx2)
     set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw)
     anywarp_loops(avx2 ${avx2})

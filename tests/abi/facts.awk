@@ -47,7 +47,8 @@ function describe_fields(text, type, count, fields, i, name, member) {
         match(fields[i], /[a-z0-9_]+/)
         name = substr(fields[i], RSTART, RLENGTH)
         member = "sizeof(((" struct " *)0)->" name ")"
-        fact("struct " struct " has " type " " fields[i] " at %zu", ", offsetof(" struct ", " name ")")
+        fact("struct " struct " has " type " " fields[i] " at %zu",
+             ", offsetof(" struct ", " name ")")
         if (!sum) grows = name == "struct_size"
         sum = sum " + " member
     }
