@@ -250,7 +250,7 @@ static void launches_carry_their_attributes(void **state) {
 static void tensor_maps_drop_the_first_stride(void **state) {
     (void)state;
     _Alignas(64) char map[128];
-    aw_tma_view view = {map, 3, {2048, 1024, 256}, {0, 4096, 1 << 22}, {64, 128, 1}, 256};
+    aw_tma_view view = {map, 3, {2048, 1024, 256}, {0, 4096, 1 << 22}, {64, 128, 1}, 256, false};
     aw_context *context = open_gpu(0);
     bool switched = false;
     ASSERT_OK(context->backend->enter(context->device, &switched));
