@@ -3,8 +3,8 @@
 #include "support/testing.h"
 #include "support/trial.h"
 
-#include "reference.h"
-#include "view.h"
+#include "reference/moe.h"
+#include "reference/view.h"
 
 #include "base/sizes.h"
 

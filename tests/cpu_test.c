@@ -6,7 +6,7 @@
 #include "context.h"
 #include "cpu/multiply.h"
 #include "cpu/sets.h"
-#include "tolerance.h"
+#include "reference/tolerance.h"
 #include "trial/quantised_case.h"
 
 #include <malloc.h>

@@ -3,7 +3,7 @@
 #include "support/subject.h"
 #include "support/testing.h"
 
-#include "view.h"
+#include "reference/view.h"
 
 #include "base/sizes.h"
 

@@ -3,7 +3,7 @@
 #include "support/testing.h"
 #include "trial/int4_draw.h"
 
-#include "weight_value.h"
+#include "reference/weight_value.h"
 
 #include <math.h>
 

@@ -4,8 +4,8 @@
 #include "trial/product_case.h"
 #include "trial/product_trial.h"
 
-#include "product_check.h"
-#include "product_reference.h"
+#include "reference/product.h"
+#include "reference/product_check.h"
 
 #include "base/elements.h"
 

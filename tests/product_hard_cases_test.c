@@ -4,7 +4,7 @@
 #include "support/testing.h"
 #include "trial/product_case.h"
 
-#include "product_check.h"
+#include "reference/product_check.h"
 
 #include "base/elements.h"
 #include "base/sizes.h"

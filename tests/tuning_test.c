@@ -5,7 +5,7 @@
 
 #include "select/choose.h"
 #include "select/table.h"
-#include "tune_ranking.h"
+#include "tune/ranking.h"
 
 #include <stdio.h>
 #include <unistd.h>

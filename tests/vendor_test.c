@@ -9,7 +9,7 @@
 #include "base/status.h"
 #include "context.h"
 #include "internal.h"
-#include "product_check.h"
+#include "reference/product_check.h"
 #include "select/tuning.h"
 #include "vendor/cublas_api.h"
 

@@ -2,7 +2,7 @@
 #ifndef CLI_PROBE_CPU_H
 #define CLI_PROBE_CPU_H
 
-#include "bench_timing.h"
+#include "bench/timing.h"
 #include "sections.h"
 
 /* Opened on first use. NULL after reporting the step as failed. */

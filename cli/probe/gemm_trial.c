@@ -1,10 +1,10 @@
 #include "gemm_trial.h"
 
-#include "bench_contest.h"
+#include "bench/contest.h"
 #include "gpu_session.h"
 #include "options.h"
-#include "product_check.h"
 #include "random.h"
+#include "reference/product_check.h"
 
 #include "context.h"
 

@@ -2,7 +2,7 @@
 #ifndef CLI_PROBE_GPU_SESSION_H
 #define CLI_PROBE_GPU_SESSION_H
 
-#include "bench_timing.h"
+#include "bench/timing.h"
 #include "sections.h"
 
 #include "gpu/launch.h"

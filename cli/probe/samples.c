@@ -1,6 +1,6 @@
 #include "samples.h"
 
-#include "presets.h"
+#include "model/presets.h"
 
 #include "base/product.h"
 #include "internal.h"

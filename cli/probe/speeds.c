@@ -1,6 +1,6 @@
 #include "speeds.h"
 
-#include "bench_reads.h"
+#include "bench/reads.h"
 #include "child_process.h"
 #include "cpu.h"
 #include "gpu_session.h"

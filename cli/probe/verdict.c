@@ -3,8 +3,8 @@
 #include "cpu.h"
 #include "devices.h"
 #include "gpu_session.h"
+#include "model/presets.h"
 #include "options.h"
-#include "presets.h"
 #include "samples.h"
 
 #include "context.h"

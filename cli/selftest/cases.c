@@ -1,6 +1,6 @@
 #include "cases.h"
 
-#include "presets.h"
+#include "model/presets.h"
 #include "trial/stop.h"
 #include "trial/suites.h"
 

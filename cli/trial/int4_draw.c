@@ -2,8 +2,8 @@
 
 #include "stop.h"
 
-#include "view.h"
-#include "weight_value.h"
+#include "reference/view.h"
+#include "reference/weight_value.h"
 
 #include "base/formats.h"
 #include "base/sizes.h"

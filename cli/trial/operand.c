@@ -2,7 +2,7 @@
 
 #include "stop.h"
 
-#include "weight_value.h"
+#include "reference/weight_value.h"
 
 #include "base/elements.h"
 #include "base/formats.h"

@@ -4,9 +4,9 @@
 #include "product_trial.h"
 #include "stop.h"
 
-#include "check_report.h"
-#include "product_reference.h"
-#include "weight_value.h"
+#include "reference/check_report.h"
+#include "reference/product.h"
+#include "reference/weight_value.h"
 
 #include "base/elements.h"
 #include "base/sizes.h"

@@ -6,7 +6,7 @@
 #include "quantised_case.h"
 #include "stop.h"
 
-#include "view.h"
+#include "reference/view.h"
 
 #include "base/sizes.h"
 

@@ -4,8 +4,8 @@
 #include "product_trial.h"
 #include "stop.h"
 
-#include "reference.h"
-#include "view.h"
+#include "reference/moe.h"
+#include "reference/view.h"
 
 #include "base/sizes.h"
 #include "context.h"

@@ -7,7 +7,7 @@
 
 #include "case.h"
 
-#include "check.h"
+#include "reference/moe_check.h"
 
 enum { TRIAL_VERDICT_BYTES = 1536 };
 

@@ -4,8 +4,8 @@
 #include "scratch.h"
 #include "target.h"
 
-#include "block_load.h"
-#include "block_timing.h"
+#include "block/load.h"
+#include "block/timing.h"
 #include "commands.h"
 
 #include <getopt.h>

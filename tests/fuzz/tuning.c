@@ -6,7 +6,7 @@
 #include "select/choose.h"
 #include "select/tuning.h"
 #include "support/device.h"
-#include "tune_file.h"
+#include "tune/file.h"
 
 #include <stdlib.h>
 #include <string.h>

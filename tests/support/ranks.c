@@ -5,10 +5,10 @@
 #include "base/elements.h"
 #include "base/sizes.h"
 #include "base/status.h"
-#include "product_reference.h"
 #include "random.h"
+#include "reference/product.h"
+#include "reference/weight_value.h"
 #include "trial/quantised_case.h"
-#include "weight_value.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>

@@ -1,0 +1,244 @@
+#include "step.h"
+
+#include "message.h"
+#include "model/config.h"
+#include "step_report.h"
+
+#include "base/sizes.h"
+#include "base/status.h"
+
+#include <string.h>
+
+enum {
+    /* With and without constant weights: the whole step in two ways, and each kind's chain. */
+    MOST_RESULTS = 2 * (2 + STEP_ALL),
+    MOST_MODELS = FORMAT_COUNT * STEP_MAX_LIST
+};
+
+typedef struct suite {
+    const bench_device *device;
+    const bench_options *options;
+    step_model models[MOST_MODELS];
+    int model_count;
+    step_batch batches[2 * STEP_MAX_LIST];
+    int batch_count;
+    bool launches[2]; /* eagerly, and in a graph */
+    char *pool;       /* which every model takes in turn */
+    step_report report;
+    int faults;
+} suite;
+
+/* The recordings of one model and batch, which take turns. */
+typedef struct race {
+    step_result results[MOST_RESULTS];
+    int count;
+    bench_reads reads[STEP_ALL + 1];
+    int64_t read_bytes[STEP_ALL + 1];
+    int floors[STEP_ALL + 1];                              /* each kind's place in recordings */
+    aw_recording *recordings[MOST_RESULTS + STEP_ALL + 1]; /* the results', then the floors */
+    int recording_count;
+} race;
+
+/* ---- Planning ---- */
+
+static bool list_models(suite *self) {
+    const bench_options *options = self->options;
+    const step_options *own = &options->step;
+    block_config config = {0};
+    dense_shape dense;
+    if (!read_model_shapes(own->model, &config, &dense)) {
+        return false;
+    }
+    for (int i = 0; i < options->formats.count * own->shard_count; i++) {
+        step_model *model = &self->models[self->model_count++];
+        *model = (step_model){.layers = own->layers > 0 ? own->layers : config.layers,
+                              .shards = own->shards[i % own->shard_count],
+                              .dtype = options->dtype,
+                              .format = options->formats.formats[i / own->shard_count],
+                              .quantise_all = own->quantise_all};
+        if (!step_cut_model(&config.shape, &dense, model)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void list_batches(suite *self) {
+    static const step_batch usual[] = {
+        {1, false}, {4, false}, {16, false}, {64, false}, {4096, true}};
+    const step_options *own = &self->options->step;
+    for (int i = 0; i < own->sequence_count; i++) {
+        self->batches[self->batch_count++] = (step_batch){own->sequences[i], false};
+    }
+    for (int i = 0; i < own->prefill_count; i++) {
+        self->batches[self->batch_count++] = (step_batch){own->prefills[i], true};
+    }
+    if (self->batch_count == 0) {
+        self->batch_count = bench_on_gpu(self->device) ? (int)(sizeof usual / sizeof *usual) : 1;
+        memcpy(self->batches, usual, sizeof usual);
+    }
+}
+
+static bool settle_launches(suite *self) {
+    const bool *asked = self->options->step.launches;
+    const bool graphs = aw_records_graphs(self->device->context);
+    self->launches[false] = asked[false] || !asked[true];
+    self->launches[true] = graphs && (asked[true] || !asked[false]);
+    return graphs || !asked[true] || FAIL("--launch graph needs a GPU on which graphs are used");
+}
+
+static aw_status allocate_pool(suite *self) {
+    int64_t most = 0;
+    for (int i = 0; i < self->model_count * self->batch_count; i++) {
+        step sized;
+        const aw_status status = step_create(self->device, &self->models[i / self->batch_count],
+                                             self->batches[i % self->batch_count], &sized);
+        most = aw_max(most, sized.bytes);
+        step_destroy(&sized);
+        AW_TRY(status);
+    }
+    void *pool = NULL;
+    aw_status status = bench_check_room(bench_room(self->device), (double)most);
+    if (status == AW_OK) {
+        status = aw_malloc(self->device->context, most, &pool);
+    }
+    self->pool = pool;
+    return status;
+}
+
+/* ---- One model and batch ---- */
+
+static aw_status enter(race *self, const step_result *result) {
+    const bench_device *device = result->chain.step->device;
+    step_result *added = &self->results[self->count];
+    *added = *result;
+    AW_TRY(step_measure_work(&added->chain, &added->work));
+    if (added->work.calls == 0) {
+        return AW_OK;
+    }
+    self->read_bytes[added->chain.kind] = added->work.bytes;
+    self->recording_count = ++self->count;
+    return (added->graph ? aw_record : aw_record_calls)(device->context, device->stream,
+                                                        step_enqueue, &added->chain,
+                                                        &self->recordings[self->count - 1]);
+}
+
+static aw_status enter_whole(suite *self, race *turns, step_result result) {
+    AW_TRY(enter(turns, &result));
+    step_result *added = &turns->results[turns->count - 1];
+    AW_TRY(
+        step_check_finite(result.chain.step, turns->recordings[turns->count - 1], &added->verdict));
+    const bool first = result.graph || !self->launches[true];
+    if (first && self->options->checked_tokens > 0) {
+        AW_TRY(
+            step_check_values(result.chain.step, self->options->checked_tokens, &added->verdict));
+    }
+    if (!added->verdict.passed) {
+        self->faults++;
+        print_diagnostic("the %s is wrong: %s", step_result_label(added).text,
+                         added->verdict.fault);
+    }
+    return AW_OK;
+}
+
+static aw_status enter_marking(suite *self, step *pass, bool constant_weights, race *turns) {
+    const int first = turns->count;
+    step_result result = {.chain = {pass, STEP_ALL, constant_weights, false},
+                          .verdict.passed = true};
+    AW_TRY(step_check_routes(pass, constant_weights, &result.experts, &result.verdict));
+    for (int graph = true; graph >= false; graph--) {
+        result.graph = graph;
+        if (self->launches[graph]) {
+            AW_TRY(enter_whole(self, turns, result));
+        }
+    }
+    result = turns->results[first];
+    for (step_kind kind = 0; kind < STEP_ALL && self->options->step.breakdown; kind++) {
+        result.chain.kind = kind;
+        AW_TRY(enter(turns, &result));
+    }
+    return AW_OK;
+}
+
+/* The kinds read stretches that follow each other, so that none finds another's in the cache. */
+static aw_status enter_floors(const step *pass, race *turns) {
+    const bench_device *device = pass->device;
+    int64_t offset = 0;
+    for (step_kind kind = 0; kind <= STEP_ALL; kind++) {
+        const int64_t bytes = turns->read_bytes[kind];
+        if (bytes == 0) {
+            continue;
+        }
+        offset = offset + bytes > pass->bytes ? 0 : offset;
+        turns->reads[kind] =
+            (bench_reads){device->context, pass->pool + offset, bytes, &turns->read_bytes[kind], 1};
+        (void)aw_reserve(&offset, bytes);
+        turns->floors[kind] = turns->recording_count++;
+        AW_TRY(aw_record(device->context, device->stream, bench_enqueue_reads, &turns->reads[kind],
+                         &turns->recordings[turns->floors[kind]]));
+    }
+    return AW_OK;
+}
+
+static aw_status run_race(suite *self, step *pass, race *turns) {
+    const bench_options *options = self->options;
+    if (options->step.unmarked_weights || !options->constant_weights) {
+        AW_TRY(enter_marking(self, pass, false, turns));
+    }
+    if (options->constant_weights || !options->step.unmarked_weights) {
+        AW_TRY(enter_marking(self, pass, true, turns));
+    }
+    AW_TRY(enter_floors(pass, turns));
+    double medians[MOST_RESULTS + STEP_ALL + 1];
+    AW_TRY(bench_time(turns->recordings, turns->recording_count, options->replays, medians));
+    for (int i = 0; i < turns->count; i++) {
+        step_result *result = &turns->results[i];
+        result->microseconds = medians[i];
+        result->read_microseconds = medians[turns->floors[result->chain.kind]];
+        step_report_result(&self->report, result);
+    }
+    return AW_OK;
+}
+
+static aw_status time_batch(suite *self, const step_model *model, int batch) {
+    step pass;
+    race turns = {0};
+    aw_status status = step_create(self->device, model, self->batches[batch], &pass);
+    pass.pool = self->pool;
+    if (status == AW_OK && batch == 0) {
+        status = step_fill_weights(&pass);
+    }
+    if (status == AW_OK) {
+        status = step_prepare(&pass);
+    }
+    if (status == AW_OK) {
+        status = run_race(self, &pass, &turns);
+    }
+    for (int i = 0; i < turns.recording_count; i++) {
+        aw_recording_destroy(turns.recordings[i]);
+    }
+    step_destroy(&pass);
+    return status;
+}
+
+static bool time_all(suite *self) {
+    if (allocate_pool(self) != AW_OK) {
+        return FAIL("%s; --layers, --shards, --format and --prefill can make the step smaller",
+                    aw_last_error());
+    }
+    self->report = step_report_begin(self->options, self->device, self->models[0].layers);
+    aw_status status = AW_OK;
+    for (int i = 0; i < self->model_count * self->batch_count && status == AW_OK; i++) {
+        status = time_batch(self, &self->models[i / self->batch_count], i % self->batch_count);
+    }
+    const bool finished = succeeded(status);
+    return step_report_end(&self->report) && finished && self->faults == 0;
+}
+
+bool bench_step(const bench_device *device, const bench_options *options) {
+    suite self = {.device = device, .options = options};
+    list_batches(&self);
+    const bool passed = list_models(&self) && settle_launches(&self) && time_all(&self);
+    bench_free(device, self.pool);
+    return passed;
+}

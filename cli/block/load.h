@@ -1,0 +1,14 @@
+/* Reads a block's weights from its checkpoint into their place on the device. */
+#ifndef CLI_BLOCK_LOAD_H
+#define CLI_BLOCK_LOAD_H
+
+#include "tensors.h"
+
+/* The host memory that loading takes. */
+int64_t load_host_bytes(const block_layout *layout);
+
+/* Packs int4, converts floats that are not of the block's type, and shows the progress of a long
+ * load on stderr. Puts the pieces in the order of their files. On failure prints why. */
+bool load_weights(block_tensors *tensors, const device_block *block);
+
+#endif

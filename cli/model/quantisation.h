@@ -1,0 +1,22 @@
+/* How a model's folder says that its weights are quantised. Which of them are is left to the
+ * tensors, since each tool has its own way to list the exceptions. */
+#ifndef CLI_MODEL_QUANTISATION_H
+#define CLI_MODEL_QUANTISATION_H
+
+#include "anywarp.h"
+#include "settings.h"
+
+/* All zeros for a model that is not quantised. */
+typedef struct quantisation {
+    aw_dtype format;
+    aw_int4_layout layout;
+    bool symmetric;        /* GPTQ's sym: every zero point is 8 */
+    bool activation_order; /* GPTQ's desc_act */
+} quantisation;
+
+/* Reads the quantization_config of config.json and of its text_config, and the files in which GPTQ
+ * and AWQ tools keep theirs. All that are there must agree. On failure prints why. */
+bool read_quantisation(const char *folder, const settings *whole, const settings *text,
+                       quantisation *found);
+
+#endif

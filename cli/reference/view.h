@@ -1,0 +1,35 @@
+/* The elements of a strided matrix in host memory. */
+#ifndef AW_CLI_REFERENCE_VIEW_H
+#define AW_CLI_REFERENCE_VIEW_H
+
+#include "base/elements.h"
+
+#include "anywarp.h"
+
+#include <stdbool.h>
+
+static inline bool view_is_present(const aw_tensor *view) { return view->dtype != AW_DTYPE_NONE; }
+
+static inline int64_t view_offset(const aw_tensor *matrix, int64_t row, int64_t column) {
+    return row * matrix->stride[0] + column * matrix->stride[1];
+}
+
+static inline float view_real(const aw_tensor *matrix, int64_t row, int64_t column) {
+    return aw_load_float(matrix->data, matrix->dtype, view_offset(matrix, row, column));
+}
+
+static inline void view_set_real(const aw_tensor *matrix, int64_t row, int64_t column,
+                                 float value) {
+    aw_store_float(matrix->data, matrix->dtype, view_offset(matrix, row, column), value);
+}
+
+static inline int64_t view_integer(const aw_tensor *matrix, int64_t row, int64_t column) {
+    return aw_load_integer(matrix->data, matrix->dtype, view_offset(matrix, row, column));
+}
+
+static inline void view_set_integer(const aw_tensor *matrix, int64_t row, int64_t column,
+                                    int64_t value) {
+    aw_store_integer(matrix->data, matrix->dtype, view_offset(matrix, row, column), value);
+}
+
+#endif

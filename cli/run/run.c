@@ -1,0 +1,338 @@
+/* `anywarp run`: one MoE block, checked and timed. Whatever can be refused from the files' headers
+ * is refused before any weights are read. */
+#include "base/elements.h"
+#include "base/formats.h"
+#include "block/check.h"
+#include "block/load.h"
+#include "block/memory.h"
+#include "block/timing.h"
+#include "commands.h"
+#include "internal.h"
+#include "message.h"
+#include "options.h"
+#include "output_file.h"
+#include "random.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static const char activations_name[] = "hidden_states";
+
+enum { INPUT_SEED = 1 };
+
+/* All zeros holds nothing. */
+typedef struct run {
+    run_options options;
+    const preset *preset; /* NULL for a checkpoint, which has the next three */
+    block_config config;
+    checkpoint model;
+    block_tensors tensors;
+    safetensors input_file;
+    const stored_tensor *input; /* NULL for random tokens */
+    tensor_shape activations_shape;
+    device_block block;
+    block_buffers host;
+} run;
+
+static const char *plural(int64_t count) { return count == 1 ? "" : "s"; }
+
+/* ---- Opening ---- */
+
+static bool open_model(run *job) {
+    const run_options *options = &job->options;
+    const char *name = options->model;
+    aw_dtype dtype = AW_BF16;
+    block_formats formats = published_formats(options->format);
+    /* A folder that happens to have a preset's name is what the user means, if they named it. */
+    job->preset = options->model_given && is_folder(name) ? NULL : find_preset(name);
+    if (job->preset) {
+        job->config.shape = job->preset->shape;
+        if (!check_layer_range(job->preset->name, options->layer, job->preset->layers)) {
+            return false;
+        }
+    } else if (is_folder(name)) {
+        if (options->format_given) {
+            return FAIL("--format is for presets; the weights of %s run as they are stored", name);
+        }
+        if (!read_block_config(name, options->layer, &job->config) ||
+            !open_checkpoint(name, &job->model) ||
+            !find_block_tensors(&job->model, &job->config, &job->tensors)) {
+            return false;
+        }
+        dtype = job->tensors.dtype;
+        formats = job->tensors.formats;
+    } else if (path_exists(name)) {
+        return FAIL("%s is not a folder; --model takes the folder that holds config.json", name);
+    } else {
+        return FAIL("%s is neither a folder nor a preset (%s)", name, preset_names());
+    }
+    dtype = options->dtype ? options->dtype : dtype;
+    if (!check_block_formats(&job->config.shape, formats) ||
+        !check_format_suits(any_format(&formats), dtype)) {
+        return false;
+    }
+    job->block.layout = lay_out_block(&job->config.shape, dtype, formats);
+    return true;
+}
+
+static bool open_input(run *job) {
+    const char *path = job->options.input;
+    const int64_t hidden = job->block.layout.shape.hidden;
+    if (!path) {
+        job->block.tokens = job->options.tokens;
+        job->activations_shape = (tensor_shape){2, {job->block.tokens, hidden}};
+        return true;
+    }
+    if (!open_safetensors(path, &job->input_file)) {
+        return false;
+    }
+    job->input = find_stored_tensor(&job->input_file, activations_name);
+    if (!job->input) {
+        const bool has_other = job->input_file.tensor_count > 0;
+        return FAIL("%s: the tensor %s is missing; the file has %s", path, activations_name,
+                    has_other ? job->input_file.tensors[0].name : "no tensors");
+    }
+    if (!holds_floats(job->input)) {
+        return FAIL("%s: %s has type %s, but must be BF16, F16, F32 or F64", path, activations_name,
+                    job->input->type);
+    }
+    const tensor_shape *shape = &job->input->shape;
+    if (shape->rank == 0 || shape->size[shape->rank - 1] != hidden) {
+        return FAIL("%s: %s has shape %s, but its width must be the model's hidden size, %" PRId64,
+                    path, activations_name, format_shape(shape).text, hidden);
+    }
+    job->block.tokens = job->input->elements / hidden;
+    job->activations_shape = *shape;
+    return true;
+}
+
+static bool check_output(const run *job) {
+    const char *path = job->options.output;
+    if (path && !job->preset && is_checkpoint_file(&job->model, path)) {
+        return FAIL("cannot write %s: it is one of the model's own files", path);
+    }
+    return !path || check_writable(path);
+}
+
+static bool open_device(run *job) {
+    const aw_context_options *wanted = &job->options.device;
+    device_block *block = &job->block;
+    if (aw_context_create(wanted, &block->context) != AW_OK) {
+        return FAIL("cannot use the %s: %s", wanted->device == AW_DEVICE_GPU ? "GPU" : "device",
+                    aw_last_error());
+    }
+    return succeeded(aw_stream_create(block->context, &block->stream));
+}
+
+static bool read_input(run *job) {
+    const device_block *block = &job->block;
+    const int64_t count = block->tokens * block->layout.shape.hidden;
+    if (!job->input) {
+        random_fill(&(random_state){INPUT_SEED}, job->host.x, block->layout.dtype, count, 1);
+        return true;
+    }
+    if (!read_floats(job->input, 0, count, block->layout.dtype, job->host.x)) {
+        return false;
+    }
+    const int64_t token = first_non_finite_token(block, job->host.x);
+    return token < 0 ||
+           FAIL("%s: token %" PRId64 " holds a NaN or an infinity", job->options.input, token);
+}
+
+static void close_run(run *job) {
+    device_block *block = &job->block;
+    if (block->stream) {
+        (void)aw_stream_synchronize(block->context, block->stream);
+        (void)aw_stream_destroy(block->context, block->stream);
+    }
+    free_block(block, &job->host);
+    aw_context_destroy(block->context);
+    close_safetensors(&job->input_file);
+    free(job->tensors.pieces);
+    close_checkpoint(&job->model);
+}
+
+/* ---- The report ---- */
+
+static void print_device(const run *job) {
+    const aw_facts *facts = aw_context_facts(job->block.context);
+    if (facts->kind == AW_DEVICE_GPU) {
+        printf("device   gpu:%d, %s, %d multiprocessors\n", facts->index, facts->name,
+               facts->processors);
+    } else {
+        printf("device   cpu, %s, %d thread%s%s\n", facts->name, facts->processors,
+               plural(facts->processors),
+               job->options.device.device == AW_DEVICE_AUTO ? " (no usable GPU)" : "");
+    }
+}
+
+/* Such as "fp8 experts, int4-g64 and bf16 shared expert, the rest bf16". */
+static void print_formats(const block_layout *layout) {
+    const struct {
+        block_part first, second;
+        const char *name;
+    } experts[] = {{PART_GATE_UP, PART_DOWN, "experts"},
+                   {PART_SHARED_GATE_PROJ, PART_SHARED_DOWN_PROJ, "shared expert"}};
+    const char *rest = "";
+    for (size_t i = 0; i < sizeof experts / sizeof *experts; i++) {
+        const int32_t first = layout->parts[experts[i].first].dtype;
+        const int32_t second = layout->parts[experts[i].second].dtype;
+        if (AW_IS_QUANTISED(first) || AW_IS_QUANTISED(second)) {
+            printf("%s%s%s %s, ", aw_dtype_name(first), second == first ? "" : " and ",
+                   second == first ? "" : aw_dtype_name(second), experts[i].name);
+            rest = "the rest ";
+        }
+    }
+    printf("%s%s", rest, aw_dtype_name(layout->dtype));
+}
+
+static void print_model(const run *job) {
+    const block_layout *layout = &job->block.layout;
+    const block_shape *shape = &layout->shape;
+    if (job->preset) {
+        printf("model    preset %s, with seeded random weights\n", job->preset->name);
+    } else {
+        printf("model    %s: %s, layer %" PRId64 " of %" PRId64 "\n", job->options.model,
+               job->config.family, job->config.layer, job->config.layers);
+    }
+    printf("block    hidden size %" PRId64 ", top %" PRId64 " of %" PRId64
+           " experts of width %" PRId64,
+           shape->hidden, shape->top_k, shape->experts, shape->width);
+    if (shape->shared_width > 0) {
+        printf(", shared expert of width %" PRId64, shape->shared_width);
+    }
+    printf("\nweights  %s of ", format_size((double)layout->bytes).text);
+    print_formats(layout);
+    int64_t converted = 0;
+    for (int64_t i = 0; i < job->tensors.count; i++) {
+        const block_piece *piece = &job->tensors.pieces[i];
+        const aw_dtype stored = stored_dtype(piece->tensor);
+        converted += piece->slot.part < WEIGHT_PARTS && stored && stored != layout->dtype;
+    }
+    if (converted > 0) {
+        printf(", %" PRId64 " of %" PRId64 " tensors converted to it", converted,
+               job->tensors.count);
+    }
+    putchar('\n');
+}
+
+static void print_input(const run *job) {
+    const int64_t tokens = job->block.tokens;
+    const aw_dtype dtype = job->block.layout.dtype;
+    if (!job->input) {
+        printf("input    %" PRId64 " seeded random token%s\n", tokens, plural(tokens));
+        return;
+    }
+    printf("input    %s: %" PRId64 " token%s", job->options.input, tokens, plural(tokens));
+    const aw_dtype stored = stored_dtype(job->input);
+    if (stored != dtype) {
+        printf(", converted from %s to %s", stored ? aw_dtype_name(stored) : "fp64",
+               aw_dtype_name(dtype));
+    }
+    putchar('\n');
+}
+
+static void print_check(const run *job, const check_report *report) {
+    printf("check    passed on %" PRId64 " of %" PRId64 " token%s: error %.1e (relative RMS) "
+           "against float64, at worst %.0f%% of the tolerance",
+           report->tokens, job->block.tokens, plural(job->block.tokens), report->relative_rms,
+           100 * report->worst[0].severity);
+    if (report->near_ties > 0) {
+        printf("; %" PRId64 " near tie%s in routing", report->near_ties, plural(report->near_ties));
+    }
+    putchar('\n');
+}
+
+static void print_timing(const run *job, const block_timing *timing) {
+    const device_block *block = &job->block;
+    const bool slow = timing->microseconds >= 10000;
+    printf("time     %.1f %s a call (median of %d replay%s of %d call%s",
+           timing->microseconds / (slow ? 1000 : 1), slow ? "ms" : "us", timing->replays,
+           plural(timing->replays), timing->calls, plural(timing->calls));
+    if (timing->inputs > 1) {
+        printf(", taking this input and %d random one%s in turn", timing->inputs - 1,
+               plural(timing->inputs - 1));
+    }
+    const double flops = 2 * (double)block->tokens * token_products(&block->layout.shape);
+    printf(")\nspeed    %.4g GB/s, %.4g TFLOP/s (a call uses %.4g experts and moves %s)\n",
+           timing->bytes / timing->microseconds * 1e-3, flops / timing->microseconds * 1e-6,
+           timing->experts, format_size(timing->bytes).text);
+    if (timing->cache_helps) {
+        printf("note     the %s of weights in use can stay, at least partly, in the %s cache; a "
+               "whole model would be slower\n",
+               format_size((double)timing->cycled_bytes).text,
+               format_size((double)aw_context_facts(block->context)->cache_bytes).text);
+    }
+}
+
+/* ---- Running ---- */
+
+static bool call_once(run *job) {
+    const device_block *block = &job->block;
+    const block_buffers *device = &block->buffers;
+    const int64_t bytes = activation_bytes(block);
+    aw_context *context = block->context;
+    return succeeded(aw_copy_to_device(context, device->x, job->host.x, bytes, block->stream)) &&
+           succeeded(call_block(block, device)) &&
+           succeeded(aw_copy_to_host(context, job->host.y, device->y, bytes, block->stream)) &&
+           succeeded(aw_copy_to_host(context, job->host.ids, device->ids, ids_bytes(block),
+                                     block->stream));
+}
+
+static bool compute(run *job) {
+    const device_block *block = &job->block;
+    const aw_moe_desc call = describe_call(block, &block->buffers);
+    const aw_kernel *kernel = NULL;
+    if (!succeeded(aw_moe_kernel(block->context, &call, &kernel))) {
+        return false;
+    }
+    print_device(job);
+    print_model(job);
+    print_input(job);
+    printf("kernel   %s\n", kernel ? kernel->name : "none: there is nothing to compute");
+    if (!kernel) {
+        return true;
+    }
+    fflush(stdout);
+    const bool loaded = job->preset ? succeeded(fill_random_weights(weights_of(block), 0))
+                                    : load_weights(&job->tensors, block);
+    check_report report;
+    if (!loaded || !call_once(job) || !check_block(block, &job->host, &report)) {
+        return false;
+    }
+    print_check(job, &report);
+    fflush(stdout);
+    block_timing timing;
+    if (!time_block(block, job->host.ids, &timing)) {
+        return false;
+    }
+    print_timing(job, &timing);
+    return true;
+}
+
+static bool write_output(const run *job) {
+    const char *path = job->options.output;
+    if (!path) {
+        return true;
+    }
+    /* A report that cannot be printed fails the run, and a failed run leaves the output alone. */
+    return flush_report() && write_safetensors(path, activations_name, job->block.layout.dtype,
+                                               &job->activations_shape, job->host.y);
+}
+
+int run_command(int argc, char **argv) {
+    run job = {0};
+    if (!parse_run_options(argc, argv, &job.options)) {
+        return EXIT_USAGE;
+    }
+    if (job.options.help) {
+        print_run_help();
+        return EXIT_SUCCESS;
+    }
+    const bool ok = open_model(&job) && open_input(&job) && check_output(&job) &&
+                    open_device(&job) && allocate_block(&job.block, &job.host) &&
+                    read_input(&job) && compute(&job) && write_output(&job);
+    close_run(&job);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}
