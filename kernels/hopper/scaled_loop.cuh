@@ -41,11 +41,13 @@ template <typename T> class Rows<T, kFp8, 1> {
             for (int i = 0; i < kPairs; ++i) {
                 pairs_[half][i] = load_shared_16((own ^ i / 2 * 16) + i % 2 * 8);
             }
-            scales_[half] = from.scales[stage * from.stage_scales + band];
+            // Read by the lane that frees the stage, since race checkers follow only that one.
+            const float *scale = from.scales + stage * from.stage_scales + band;
+            scales_[half] = lane_index() == 0 ? *scale : 0.0F;
         }
     }
 
-    __device__ float scale(int, int half) const { return scales_[half]; }
+    __device__ float scale(int, int half) const { return __shfl_sync(~0U, scales_[half], 0); }
 
     __device__ uint4 fragment(int, int k) const {
         const auto pair = [&](int half, int i) { return fp8_pair<T>(pairs_[half][2 * k + i]); };
@@ -135,8 +137,9 @@ __device__ __forceinline__ void multiply_scaled_exactly(float (&sums)[kBlocks][k
                                                         const ScaledOperands &from, int steps,
                                                         const Ring &ring, Cursor &cursor) {
     constexpr int kTogether = kSums <= 16 ? kBlocks : 1; // as registers allow
-    // FP8 is slow to unpack, and does best all at once while the other warpgroup multiplies.
-    constexpr int kBatch = kFormat == kFp8 && N >= 64 ? 8 : 2;
+    // FP8 is slow to unpack, and at middling widths does best all at once while the other warpgroup
+    // multiplies.
+    constexpr int kBatch = kFormat == kFp8 && N >= 64 && N <= 128 ? 8 : 2;
 #pragma unroll 1
     do {
         ring.wait_until_full(cursor);

@@ -11,7 +11,7 @@ const aw_geometry *aw_geometry_for(aw_breadth breadth, aw_dtype weights) {
          AW_SCALED_CONSUMERS,
          512,
          {15, 3.1, 3.5, 280, AW_SCALED_NARROW_TOKENS}},
-        {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, 2048, {17, 3.0, 2.7, 410, AW_FP8_WIDE_TOKENS}}};
+        {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, 1024, {17, 3.0, 2.7, 410, AW_FP8_WIDE_TOKENS}}};
     static const aw_geometry int4[] = {
         {AW_ENTRY_narrow_bf16,
          AW_SCALED_CONSUMERS,
