@@ -48,6 +48,7 @@ if(ANYWARP_SANITIZE)
 endif()
 if(ANYWARP_FUZZ)
     add_compile_options(-fsanitize=fuzzer-no-link)
+    add_link_options(-fsanitize=fuzzer-no-link)
 endif()
 include_directories(include src kernels cli)
 
