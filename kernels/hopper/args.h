@@ -38,6 +38,7 @@ enum {
     AW_STREAM_WARPS = 8,
     AW_STREAM_DOWN_WARPS = 16,                    /* at most */
     AW_STREAM_STATIC_BYTES = 9 * 1024,            /* of shared memory, at most */
+    AW_STREAM_SCALED_STATIC_BYTES = 11 * 1024,    /* likewise, with quantised weights */
     AW_STREAM_PARTIAL_BYTES = AW_STREAM_ROWS * 4, /* one token's sums for a tile */
     AW_STREAM_MAX_ROUTES = 256,
     AW_STREAM_MAX_EXPERTS = 1024

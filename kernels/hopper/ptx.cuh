@@ -208,6 +208,12 @@ __device__ inline void prefetch_line(const void *line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
+// Brings a sector into L1 without waiting for it, by copying four of its bytes to `unused`.
+__device__ inline void warm_l1(void *unused, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(unused)), "l"(from)
+                 : "memory");
+}
+
 __device__ inline uint32_t load_shared_16(uint32_t address) {
     uint32_t value;
     asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address));

@@ -150,22 +150,19 @@ template <typename T, Format kFormat, int kSlotBytes> class Slot {
         }
     }
 
-    // A step has too many inputs to wait in registers, so they wait in L1: a token's four lanes
-    // read a word of each sector. Returns 0, which keeps the loads since the compiler cannot know
-    // it.
-    __device__ static int warm(const char *input, int bytes) {
+    // A step has too many inputs to wait in registers, so they wait in L1. The lanes cover all of a
+    // lone token's, which is the usual case, and share their reach among several.
+    __device__ static void warm(const char *input, int bytes) {
         constexpr int kSectorBytes = 32;
-        constexpr int kMostChunks =
-            kBoxBytes / (kFormat == kInt4 ? record_bytes(4) : AW_BAND_ROWS * AW_CHUNK_BYTES);
-        uint32_t seen = 0;
+        constexpr int kRounds = kBytes == AW_STREAM_INT4_SLOT_BYTES ? 2 : 1;
+        __shared__ uint32_t unused[AW_STREAM_DOWN_WARPS * kLanes];
 #pragma unroll
-        for (int at = 0; at < kMostChunks * AW_RECORD_COLUMNS * sizeof(T); at += 4 * kSectorBytes) {
+        for (int round = 0; round < kRounds; ++round) {
+            const int at = (round * kLanes + lane_index()) * kSectorBytes;
             if (at < bytes) {
-                seen |= __ldca(reinterpret_cast<const uint32_t *>(input + at +
-                                                                  lane_index() % 4 * kSectorBytes));
+                warm_l1(unused + threadIdx.x * kRounds + round, input + at);
             }
         }
-        return seen & blockIdx.y;
     }
 
     __device__ __forceinline__ void multiply_by_chunks(const aw_stream_product &product,
@@ -173,11 +170,11 @@ template <typename T, Format kFormat, int kSlotBytes> class Slot {
                                                        int chunks, SlotSums &sums) {
         const bool scaled = is_scaled(product);
         const int input_bytes = (scaled ? AW_RECORD_COLUMNS : AW_CHUNK_COLUMNS) * sizeof(T);
+        warm(tokens.rows[0] + chunk * input_bytes, chunks * input_bytes);
 #pragma unroll 1
         for (int first = 0; first < tokens.count; first += 8) {
             const char *input =
                 (first == 0 ? tokens.rows[0] : tokens.rows[1]) + chunk * input_bytes;
-            input += warm(input, chunks * input_bytes);
             float own[4] = {};
             const auto add = [&](auto weights) {
                 add_chunks<T>(weights, data_, kBoxBytes, input, chunks, own,
@@ -196,6 +193,7 @@ template <typename T, Format kFormat, int kSlotBytes> class Slot {
                 sums.values[i] += i / 4 == first / 8 ? own[i % 4] : 0.0F;
             }
         }
+        cp_async_wait_all();
     }
 
     BlockScale scale_; // FP8: of box lane % 2 in chunk lane / 2

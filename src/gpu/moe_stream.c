@@ -104,7 +104,9 @@ static aw_status launch_down(const aw_moe_call *call, const aw_streamer *gate_up
                               args));
     const int64_t partials = split_down(problem, args->products);
     /* As many warps as have work and fit beside a block of gate-up. */
-    const int room = SM_SHARED_BYTES - 2 * (AW_STREAM_STATIC_BYTES + DRIVER_BYTES) -
+    const int static_bytes = AW_IS_QUANTISED(problem->down.dtype) ? AW_STREAM_SCALED_STATIC_BYTES
+                                                                  : AW_STREAM_STATIC_BYTES;
+    const int room = SM_SHARED_BYTES - 2 * (static_bytes + DRIVER_BYTES) -
                      aw_stream_shared_bytes(gate_up, AW_STREAM_WARPS, AW_SPLIT_PARTIALS + partials);
     const int64_t warps = aw_min(aw_min(room / kernel.slot_bytes, partials), AW_STREAM_DOWN_WARPS);
     return aw_stream_launch(call->gpu, &kernel, problem->hidden / AW_STREAM_ROWS,
