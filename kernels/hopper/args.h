@@ -71,8 +71,10 @@ typedef struct aw_stream_args {
     aw_view logits, gate_logits, y;
     aw_ending ending;   /* of the linear kernel */
     int32_t team_warps; /* that share a tile of quantised weights, in all but down: 1, 2, 4 or 8 */
+    /* Nonzero makes gate-up let down start only so many rounds of tiles before its end. */
+    int32_t lead_rounds;
     int32_t renormalize;
-    int32_t constant_weights;
+    int32_t early_weights; /* a linear layer or the router fetches before its wait */
 } aw_stream_args;
 
 /* ---- The dense kernel ---- */

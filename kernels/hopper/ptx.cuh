@@ -39,6 +39,13 @@ template <typename Done> __device__ inline void spin_until(Done done) {
 #endif
 }
 
+// Shorter and more exact than nanosleep.
+__device__ inline void pause(uint32_t cycles) {
+    const uint32_t start = clock();
+    while (static_cast<uint32_t>(clock()) - start < cycles) {
+    }
+}
+
 // ---- mbarrier ----
 
 struct Barrier {

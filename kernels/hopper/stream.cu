@@ -6,7 +6,7 @@
 // all but down, teams of warps take tiles in turn, and a team's warps split each tile's sum. A
 // gate-up tile is the gate and up rows of 8 features.
 //
-// Each kernel starts while the one before runs, and fetches the weights that it already knows of
+// Each kernel starts while the one before runs, and may fetch weights that it already knows of
 // before it waits. No block waits for another. Sums are whole chunks, and rows past the weights'
 // end read as zero.
 #include "hopper/stream_down.cuh"
@@ -56,6 +56,9 @@ template <typename Slot> class Team {
             // Found while the weights are in flight, if there are registers to keep it in.
             if (more && !Slot::kScaled) {
                 next = product.find(index + teams);
+            }
+            if (!Slot::kScaled && index + args_.lead_rounds * teams >= tiles) {
+                let_next_kernel_start();
             }
             SlotSums sums;
 #pragma unroll 1
@@ -231,11 +234,11 @@ __device__ inline void stream_dense(const aw_stream_args &args) {
     const Product product = {args};
     const SplitTile first = product.find(team.first_tile());
     const bool busy = !Slot::kScaled || team.first_tile() < product.tiles();
-    if (busy && args.constant_weights) {
+    if (busy && args.early_weights) {
         team.fetch_first_step(product, first);
     }
     wait_for_previous_kernel();
-    if (busy && !args.constant_weights) {
+    if (busy && !args.early_weights) {
         team.fetch_first_step(product, first);
     }
     let_next_kernel_start();
@@ -273,7 +276,9 @@ template <typename Slot> __device__ void stream_gate_up(const aw_stream_args &ar
         team.fetch_first_step(gate_up, gate_up.find(team.first_tile()));
     }
     wait_for_previous_kernel();
-    let_next_kernel_start();
+    if (args.lead_rounds == 0) {
+        let_next_kernel_start();
+    }
     const int tiles = gate_up.shared_tiles() +
                       plan.build_without_weights(args, reinterpret_cast<Rank *>(partials<Slot>())) *
                           gate_up.pass_tiles(0);

@@ -140,6 +140,7 @@ template <typename Slot> __device__ void stream_down(const aw_stream_args &args)
     __syncthreads();
     wait_for_previous_kernel();
     if (busy && !early) {
+        pause(400); // or the other warps' activations would queue behind these weights
         down.fetch(item, column);
     }
     let_next_kernel_start();

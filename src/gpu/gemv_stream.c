@@ -49,12 +49,17 @@ static aw_status stream_launch(void *gpu, const aw_problem *problem, void *works
     const aw_product p = aw_with_fewer_rows(&problem->product);
     aw_stream_args args = {.routes = {.tokens = (int32_t)p.m},
                            .y = aw_batch_of(p.y, p.m).first,
-                           .ending = aw_ending_of(&p),
-                           .constant_weights = aw_has_constant_weights(problem, &p)};
+                           .ending = aw_ending_of(&p)};
     const aw_stack weights = aw_stack_of_product(&p);
     const int64_t tiles = aw_ceil_div(p.n, AW_STREAM_ROWS);
     const aw_streamer kernel = aw_splitting_streamer(aw_gpu_facts(gpu), AW_ENTRY_stream_linear_bf16,
                                                      problem->dtype, p.w.dtype, tiles);
+    /* Reading early spares a small layer its latency. A large one's reads only slow the end of the
+     * kernel before it. */
+    const double slots_bytes =
+        (double)aw_gpu_facts(gpu)->processors * AW_STREAM_WARPS * kernel.slot_bytes;
+    args.early_weights =
+        aw_has_constant_weights(problem, &p) && aw_product_bytes(&p) < 1.6 * slots_bytes;
     AW_TRY(
         aw_stream_describe(gpu, &kernel, aw_batch_of(p.x, p.m).first, weights, args.y, 0, &args));
     return aw_stream_launch(gpu, &kernel, tiles, AW_STREAM_WARPS, AW_SPLIT_PARTIALS, &args, stream);

@@ -11,6 +11,7 @@
 enum {
     SM_SHARED_BYTES = 228 * 1024,
     DRIVER_BYTES = 1024, /* that it keeps for each block */
+    LEAD_ROUNDS = 3,
     MOST_PARTS = 2 * AW_STREAM_WARPS,
     /* Beyond this, a routing kernel is quicker than each block routing for itself. */
     SELF_ROUTED_TOKENS = 2 * AW_STREAM_WARPS
@@ -65,6 +66,13 @@ static aw_status launch_gate_up(const aw_moe_call *call, const aw_streamer *kern
     static const aw_projection sources[] = {AW_GATE_PROJ, AW_SHARED_GATE_PROJ, AW_UP_PROJ,
                                             AW_SHARED_UP_PROJ};
     const aw_problem *problem = call->problem;
+    /* Down's first reads do most good in the last rounds, and it needs a few to work out its plan.
+     */
+    const bool many_rounds =
+        most_gate_up_tiles(problem) > (int64_t)LEAD_ROUNDS * aw_gpu_facts(call->gpu)->processors;
+    const bool quick_plan = problem->tokens <= AW_STREAM_WARPS;
+    args->lead_rounds =
+        many_rounds && quick_plan && !aw_has_quantised_weights(problem) ? LEAD_ROUNDS : 0;
     for (int i = 0; i < 4; i++) {
         AW_TRY(aw_stream_describe(call->gpu, kernel, aw_view_of(&problem->x),
                                   aw_stack_of_projection(problem, sources[i]),
@@ -119,7 +127,7 @@ static aw_status stream_launch(void *gpu, const aw_problem *problem, void *works
     aw_stream_args args = {.routes = aw_routes_of(problem),
                            .y = aw_view_of(&problem->y),
                            .renormalize = problem->renormalize,
-                           .constant_weights = problem->constant_weights};
+                           .early_weights = problem->constant_weights};
     if (problem->op == AW_OP_MOE) {
         if (call.gate_logits) {
             args.gate_logits = aw_dense_view((char *)call.gate_logits, AW_F32, 1);
