@@ -253,7 +253,9 @@ static void each_call_reads_the_last_ones_output(subject *row) {
         test_case specs[4] = {busy_case(row, tokens[i])};
         specs[0].constant_weights = i != 0;
         /* Each block squares its input's size, and uneven scales would carry that beyond fp16. */
-        specs[0].scale_log2 = row->format_count > 0 && (row->op & EXPERT_OPS) ? -1 : 0;
+        if (row->format_count > 0 && (row->op & EXPERT_OPS)) {
+            specs[0].dtype = AW_BF16;
+        }
         specs[0].product.depth = specs[0].product.features;
         for (int link = 1; link < COUNT_OF(specs); link++) {
             specs[link] = specs[link - 1];
