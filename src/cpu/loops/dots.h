@@ -292,8 +292,13 @@ INSTANCE void multiply_dot_tiles(aw_dtype dtype, int rows, dot_job *job) {
 
 INSTANCE void multiply_dot_rows(aw_dtype dtype, int rows, dot_job *job) {
     const int most = most_dot_rows(dtype);
-    UNROLLED for (int count = 1; count <= most; count++) {
-        if (rows == count) {
+#ifdef __clang__
+    const int last = DOT_ROWS; /* it unrolls only to a plain bound, of which gcc 9 would warn */
+#else
+    const int last = most;
+#endif
+    UNROLLED for (int count = 1; count <= last; count++) {
+        if (rows == count && count <= most) {
             multiply_dot_tiles(dtype, count, job);
         }
     }
