@@ -33,12 +33,12 @@ enum {
     AW_STREAM_CHUNKS = 4,  /* the most that a warp fetches at a time */
     AW_STREAM_SLOT_BYTES = AW_STREAM_ROWS * AW_STREAM_CHUNKS * AW_CHUNK_BYTES,
     AW_STREAM_INT4_SLOT_BYTES = 10 * 1024,     /* eight records in a box */
+    AW_STREAM_INT4_DOWN_SLOT_BYTES = 6 * 1024, /* four records */
     AW_STREAM_FP8_DOWN_SLOT_BYTES = 4 * 1024,  /* short steps, since they take longer to multiply */
-    AW_STREAM_INT4_DOWN_SLOT_BYTES = 6 * 1024, /* four */
     AW_STREAM_WARPS = 8,
-    AW_STREAM_DOWN_WARPS = 16,                    /* at most */
-    AW_STREAM_STATIC_BYTES = 9 * 1024,            /* of shared memory, at most */
-    AW_STREAM_SCALED_STATIC_BYTES = 11 * 1024,    /* likewise, with quantised weights */
+    AW_STREAM_DOWN_WARPS = 16,                 /* at most */
+    AW_STREAM_STATIC_BYTES = 9 * 1024,         /* of shared memory, at most */
+    AW_STREAM_SCALED_STATIC_BYTES = 11 * 1024, /* the most static memory with quantised weights */
     AW_STREAM_PARTIAL_BYTES = AW_STREAM_ROWS * 4, /* one token's sums for a tile */
     AW_STREAM_MAX_ROUTES = 256,
     AW_STREAM_MAX_EXPERTS = 1024

@@ -74,7 +74,7 @@ template <typename T> class Int4Group {
 
   private:
     static constexpr bool kIsBf16 = std::is_same_v<T, bf16>;
-    // Twice the power of two at which the type's last bit counts ones.
+    // In both halves, the power of two at which the type's last bit counts ones.
     static constexpr uint32_t kUnits = kIsBf16 ? 0x43004300 : 0x64006400;
 
     uint32_t word_, zeros_;

@@ -19,7 +19,7 @@ struct SplitTile {
     int first_row;
 };
 
-// The warps that share a tile: the whole block, unless quantised rows are too short for that.
+// The warps that share a tile: the whole block, or fewer where the weights are quantised.
 template <typename Slot> class Team {
   public:
     __device__ Team(const aw_stream_args &args, Slot &slot)
