@@ -209,6 +209,48 @@ static void products_across_each_edge_of_a_block(void **state) {
     }
 }
 
+static float small_number(int64_t row, int64_t term) { return (float)((row * 5 + term) % 17 - 8); }
+
+/* For each size of tile and each part of a line. The activations of fp16 experts are fp32. */
+static void dots_are_exact_whatever_the_scratch_held(void **state) {
+    const aw_loops *loops = usable_or_skipped(state)->loops;
+    enum { ROWS = 8, FEATURES = 19, TERMS = 70 };
+    static const aw_dtype types[][2] = {
+        {AW_BF16, AW_BF16}, {AW_F16, AW_F16}, {AW_F32, AW_F16}, {AW_F32, AW_F32}};
+    static float factors[2][FEATURES][TERMS];
+    static aw_scratch scratch;
+    for (int t = 0; t < COUNT_OF(types); t++) {
+        aw_cpu_matrix sides[2];
+        for (int side = 0; side < 2; side++) {
+            const aw_dtype dtype = types[t][side];
+            sides[side] = (aw_cpu_matrix){(char *)factors[side], dtype, sizeof factors[0][0],
+                                          aw_dtype_bytes(dtype)};
+            for (int i = 0; i < FEATURES * TERMS; i++) {
+                aw_store_float(factors[side][i / TERMS], dtype, i % TERMS,
+                               small_number(i / TERMS, i % TERMS));
+            }
+        }
+        const aw_matrices_view dense = {.dtype = types[t][1], .column_stride = 1};
+        for (int64_t terms = 1; terms <= TERMS; terms++) {
+            const aw_block block = {.inputs = sides[0],
+                                    .weights = {.values = sides[1]},
+                                    .rows = 1 + terms % ROWS,
+                                    .features = FEATURES,
+                                    .terms = terms};
+            memset(scratch.panel, 0xFF, sizeof scratch.panel);
+            memset(scratch.inputs.streamed, 0xFF, ROWS * sizeof scratch.inputs.streamed[0]);
+            aw_multiply(aw_method_for(loops, dense, 1), &block, &scratch);
+            for (int64_t i = 0; i < block.rows * FEATURES; i++) {
+                float wanted = 0;
+                for (int64_t term = 0; term < terms; term++) {
+                    wanted += small_number(i / FEATURES, term) * small_number(i % FEATURES, term);
+                }
+                assert_same_value(scratch.sums[i / FEATURES][i % FEATURES], wanted);
+            }
+        }
+    }
+}
+
 static void experts_with_few_and_with_many_rows(void **state) {
     const set *own = usable_or_skipped(state);
     static const int64_t tokens[] = {1, 70, 2 * AW_BLOCKED_ROWS + 5};
@@ -349,6 +391,7 @@ int main(void) {
         FOR_EACH_SET(every_16_bit_value_and_tie_is_converted_as_one_by_one),
         FOR_EACH_SET(silu_is_right_over_the_whole_range),
         FOR_EACH_SET(products_across_each_edge_of_a_block),
+        FOR_EACH_SET(dots_are_exact_whatever_the_scratch_held),
         FOR_EACH_SET(experts_with_few_and_with_many_rows),
         FOR_EACH_SET(quantised_products_across_each_edge),
         FOR_EACH_SET(quantised_experts_with_few_and_with_many_rows),

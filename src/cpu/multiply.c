@@ -23,13 +23,13 @@ aw_method aw_method_for(const aw_loops *loops, aw_matrices_view weights, double 
 }
 
 /* More tasks even out the threads, but a narrow one stages the same inputs for less work, and
- * reads shorter runs of weights. */
-static int64_t tasks_a_thread(aw_method method, double thread_bytes) {
-    enum { MOST_TASKS = 16, BLOCKED_TASKS = 4, LEAST_TASK_BYTES = 192 << 10 };
+ * reads shorter runs of weights. Its first band is not fetched ahead, which costs int4 most. */
+static int64_t tasks_a_thread(aw_method method, aw_dtype dtype, double thread_bytes) {
+    enum { MOST_TASKS = 16, INT4_TASKS = 4, BLOCKED_TASKS = 4, LEAST_TASK_BYTES = 192 << 10 };
     if (method.loop != method.loops->dots) {
         return method.blocked ? BLOCKED_TASKS : 1;
     }
-    int64_t tasks = MOST_TASKS;
+    int64_t tasks = AW_IS_INT4(dtype) ? INT4_TASKS : MOST_TASKS;
     while (tasks > 1 && thread_bytes < (double)tasks * LEAST_TASK_BYTES) {
         tasks /= 2;
     }
@@ -39,7 +39,8 @@ static int64_t tasks_a_thread(aw_method method, double thread_bytes) {
 int64_t aw_task_features(aw_method method, aw_weight_set weights, int64_t most, int threads) {
     const double bytes = (double)weights.count * (double)weights.features * (double)weights.terms *
                          aw_bytes_per_weight(weights.dtype);
-    const int64_t tasks = threads > 1 ? threads * tasks_a_thread(method, bytes / threads) : 1;
+    const int64_t tasks =
+        threads > 1 ? threads * tasks_a_thread(method, weights.dtype, bytes / threads) : 1;
     const int64_t parts =
         aw_max(aw_ceil_div(tasks, weights.count), aw_ceil_div(weights.features, most));
     /* Each of the four runs of `dots` takes whole bands. */
@@ -50,11 +51,14 @@ int64_t aw_task_features(aw_method method, aw_weight_set weights, int64_t most, 
 
 static void stage_inputs(aw_method method, const aw_block *b, int64_t first, int64_t terms,
                          aw_scratch *scratch) {
+    const aw_loops *loops = method.loops;
+    const bool quantised = AW_IS_QUANTISED(b->weights.values.dtype);
+    void (*const stage)(aw_cpu_matrix, int64_t, float *) =
+        method.loop == loops->dots && !quantised ? loops->stage_for_dots : loops->stage;
     for (int64_t i = 0; i < b->rows; i++) {
         float *words = method.blocked ? scratch->inputs.blocked[i] : scratch->inputs.streamed[i];
-        method.loops->stage(aw_cpu_corner(b->inputs, b->row_of ? b->row_of[i] : i, first), terms,
-                            words);
-        if (AW_IS_QUANTISED(b->weights.values.dtype) && terms % AW_RECORD_COLUMNS != 0) {
+        stage(aw_cpu_corner(b->inputs, b->row_of ? b->row_of[i] : i, first), terms, words);
+        if (quantised && terms % AW_RECORD_COLUMNS != 0) {
             memset(words + terms, 0,
                    (size_t)(AW_RECORD_COLUMNS - terms % AW_RECORD_COLUMNS) * sizeof *words);
         }

@@ -1,4 +1,11 @@
 /* The loops on AVX2, FMA and F16C. */
+
+/* Or gcc moves the sums of `dots` between registers, which is a sixth of its instructions. Before
+ * version 12, the pragma would also undo the build's other flags. */
+#if __GNUC__ >= 12 && !defined(__clang__)
+#pragma GCC optimize("no-tree-coalesce-vars")
+#endif
+
 #include "cpu/loops/loops.h"
 
 #ifdef __AVX2__
@@ -7,7 +14,7 @@
 typedef __m256 vector;
 typedef __m128 quad;
 
-enum { LANES = 8, REGISTERS = 16, DOT_ROWS = 6, PANEL_ROWS = 6 };
+enum { LANES = 8, REGISTERS = 16, DOT_ROWS = 6, PANEL_ROWS = 6, NEAR_BYTES = 384 };
 
 /* Given the intrinsic, gcc moves sums between registers, and then runs out of them. */
 static inline vector multiply_add(vector sum, vector a, vector b) {
@@ -24,6 +31,21 @@ static inline vector widen(aw_dtype dtype, const char *from) {
     const __m256i places = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1,
                                              0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
     return (vector)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), places);
+}
+
+#define UNPACKS_BF16
+
+/* The low or high four of every eight terms, out of 2 LANES. Load and all, that is one instruction.
+ * Given the intrinsics, a compiler may hold the load in a register that the sums need. */
+static inline vector unpack_bf16(const char *from, bool high) {
+    const __m256i_u *bits = (const __m256i_u *)from;
+    vector terms;
+    if (high) {
+        __asm__ volatile("vpunpckhwd %2, %1, %0" : "=x"(terms) : "x"((vector){0}), "m"(*bits));
+    } else {
+        __asm__ volatile("vpunpcklwd %2, %1, %0" : "=x"(terms) : "x"((vector){0}), "m"(*bits));
+    }
+    return terms;
 }
 
 /* Words whose high halves are 0, as 16-bit values. */

@@ -6,7 +6,7 @@
 typedef __m512 vector;
 typedef __m128 quad;
 
-enum { LANES = 16, REGISTERS = 32, DOT_ROWS = 6, PANEL_ROWS = 12 };
+enum { LANES = 16, REGISTERS = 32, DOT_ROWS = 6, PANEL_ROWS = 12, NEAR_BYTES = 1024 };
 
 static inline vector widen(aw_dtype dtype, const char *from) {
     const __m256i bits = _mm256_loadu_si256((const __m256i *)from);

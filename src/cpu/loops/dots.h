@@ -5,21 +5,21 @@
  * a band of weight rows passes. The tiles of one band share out the fetching of the next, so that
  * memory is kept evenly busy however many inputs there are.
  *
- * A core reads fastest from several long runs of addresses. So the features are cut into RUNS runs,
- * and a band takes the next rows of each.
+ * A core reads fastest from several long runs of addresses. So the features are cut into runs,
+ * and a band takes the next rows of each. Unquantised tiles of two weight rows get two runs, since
+ * four would be fetched in bursts.
  *
  * Quantised numbers are summed as they are, and a group's scale multiplies its sums. */
 #include "cpu/loops/numbers.h"
 
 enum {
     RUNS = 4,
-    BAND_STEPS = 4,
+    BAND_FEATURES = 16,
     PIECE_WORDS = 1024,
     INT4_ROWS = 4,
     TILE_SUMS = DOT_ROWS * 4,
     /* So few inputs mostly wait for memory. They go row by row, and fetch only a little ahead. */
-    FEW_ROWS = 3,
-    NEAR_BYTES = 1024
+    FEW_ROWS = 3
 };
 
 _Static_assert(RUNS *PIECE_WORDS / 2 <= AW_PANEL_WORDS, "a step's piece fits the panel as fp16");
@@ -32,10 +32,11 @@ typedef struct dot_job {
     aw_cpu_matrix weights;
     const aw_block_scales *scales;
     uint16_t (*numbers)[PIECE_WORDS]; /* of FP8: one step's rows, as fp16 */
+    const char *lines[BAND_FEATURES]; /* of unquantised weights: the rows, by step and run */
     const float *inputs;
     float *sums;
     int64_t features, first_term, terms;
-    int64_t run_features;
+    int64_t runs, run_features;
     int64_t first_step, end_step; /* within each run */
     /* Fetching goes straight through each run, which the processor's own prefetcher then follows.
      * These offsets are from the run's start, modulo 2^64. */
@@ -63,6 +64,10 @@ INSTANCE int dot_features(aw_dtype dtype, int rows) {
 }
 
 INSTANCE int most_dot_rows(aw_dtype dtype) { return is_int4(dtype) ? INT4_ROWS : DOT_ROWS; }
+
+INSTANCE void clear_sums(int count, vector *sums) {
+    UNROLLED for (int i = 0; i < count; i++) { sums[i] = (vector){0}; }
+}
 
 INSTANCE void add_dots(int rows, int features, vector *sums, const vector *weights,
                        const float *inputs) {
@@ -105,38 +110,29 @@ INSTANCE int64_t feature_of(const dot_job *job, int64_t run, int64_t step, int64
 INSTANCE void add_lines(aw_dtype dtype, int rows, const dot_job *job, int64_t run, int64_t step,
                         vector *sums) {
     const int features = dot_features(dtype, rows);
-    const int64_t element = aw_dtype_bytes(dtype);
-    const int64_t bytes = job->terms * element;
     const char *from[RUNS];
     UNROLLED for (int f = 0; f < features; f++) {
-        from[f] = job->weights.data + feature_of(job, run + f, step, 1) * job->weights.row_bytes;
+        from[f] = job->lines[(step - job->first_step) * job->runs + run + f];
     }
-    /* Gathered first, since a call would push the sums out of their registers. */
-    vector last[LINE_BYTES / LANES / 2][RUNS];
-    for (int64_t part = 0, at = bytes / LINE_BYTES * LINE_BYTES; at < bytes;
-         part++, at += vector_bytes(dtype)) {
-        for (int f = 0; f < features; f++) {
-            last[part][f] = gather_words(dtype, from[f] + at, element, (bytes - at) / element);
-        }
-    }
-    UNROLLED for (int i = 0; i < TILE_SUMS; i++) { sums[i] = (vector){0}; }
-    vector weights[RUNS];
     const float *inputs = job->inputs;
+    const float *end = inputs + aw_ceil_div(job->terms, WORD_TERMS);
+    const uintptr_t gain = job->fetch_step - LINE_BYTES;
     uintptr_t ahead = job->ahead;
-    int64_t at = 0;
-    for (; at + LINE_BYTES <= bytes; at += LINE_BYTES, ahead += job->fetch_step) {
+    do {
         UNROLLED for (int f = 0; f < features; f++) { prefetch((uintptr_t)from[f] + ahead); }
-        UNROLLED for (int64_t part = 0; part < LINE_BYTES; part += vector_bytes(dtype)) {
+        UNROLLED for (int64_t part = 0; part < line_vectors(dtype); part++, inputs += LANES) {
+            vector weights[RUNS];
             UNROLLED for (int f = 0; f < features; f++) {
-                weights[f] = load_words(dtype, from[f] + at + part);
+                weights[f] = load_from_line(dtype, from[f], part);
             }
             add_dots(rows, features, sums, weights, inputs);
-            inputs += LANES;
         }
-    }
-    for (int64_t part = 0; at + part * vector_bytes(dtype) < bytes; part++) {
-        add_dots(rows, features, sums, last[part], inputs + part * LANES);
-    }
+        UNROLLED for (int f = 0; f < features; f++) {
+            from[f] += LINE_BYTES;
+            __asm__("" : "+r"(from[f])); /* or gcc would compute each address apart */
+        }
+        ahead += gain;
+    } while (inputs < end);
 }
 
 /* Once for each record or block. */
@@ -146,10 +142,6 @@ INSTANCE uintptr_t fetch_record(int features, const char *const *from, uintptr_t
         UNROLLED for (int f = 0; f < features; f++) { prefetch((uintptr_t)from[f] + ahead); }
     }
     return ahead;
-}
-
-INSTANCE void clear_sums(int count, vector *sums) {
-    UNROLLED for (int i = 0; i < count; i++) { sums[i] = (vector){0}; }
 }
 
 /* The totals are to stay in memory, and leave the registers to a group's sums. */
@@ -269,11 +261,10 @@ INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, in
                                 int64_t step) {
     const int features = dot_features(dtype, rows);
     vector sums[TILE_SUMS];
+    clear_sums((int)aw_round_up((int64_t)rows * features, 4), sums);
     if (is_fp8(dtype)) {
-        clear_sums((int)aw_round_up((int64_t)rows * features, 4), sums);
         add_fp8_blocks(rows, job, run, step, sums);
     } else if (is_int4(dtype)) {
-        clear_sums((int)aw_round_up((int64_t)rows * features, 4), sums);
         add_int4_records(dtype, rows, job, run, step, sums);
     } else {
         add_lines(dtype, rows, job, run, step, sums);
@@ -282,9 +273,11 @@ INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, in
 }
 
 INSTANCE void multiply_dot_tiles(aw_dtype dtype, int rows, dot_job *job) {
+    const int features = dot_features(dtype, rows);
+    const int64_t runs = features == RUNS || AW_IS_QUANTISED(dtype) ? RUNS : job->runs;
     for (int64_t step = job->first_step; step < job->end_step; step++) {
         aim_fetch(job, step);
-        for (int64_t run = 0; run < RUNS; run += dot_features(dtype, rows)) {
+        for (int64_t run = 0; run < runs; run += features) {
             multiply_dot_tile(dtype, rows, job, run, step);
         }
     }
@@ -352,39 +345,71 @@ static void multiply_fp8_piece(const aw_slice *s, int tiles, dot_job *job) {
     job->first_step = first;
 }
 
-static void multiply_band(const aw_slice *s, dot_job job) {
+/* The tiles take whole lines, so a part of one is copied among zeros. */
+static void multiply_lines(const aw_slice *s, int tiles, dot_job *job) {
     const aw_dtype dtype = s->weights.dtype;
-    const int tiles = (int)aw_ceil_div(s->rows, most_dot_rows(dtype));
+    const char **row = job->lines;
+    for (int64_t step = job->first_step; step < job->end_step; step++) {
+        for (int64_t run = 0; run < job->runs; run++, row++) {
+            *row = job->weights.data + feature_of(job, run, step, 1) * job->weights.row_bytes;
+            if (job->terms < line_terms(dtype)) {
+                char *line = (char *)s->panel + (row - job->lines) * LINE_BYTES;
+                gather(dtype, *row, aw_dtype_bytes(dtype), job->terms, line_terms(dtype), line);
+                *row = line;
+            }
+        }
+    }
+    multiply_piece(s, tiles, job);
+}
+
+/* What is left over after the whole lines is a piece of its own. */
+static int64_t piece_terms(aw_dtype dtype, int64_t left) {
+    if (AW_IS_QUANTISED(dtype)) {
+        /* Int4 comes here with few inputs, so longer ones fit the cache. */
+        return aw_min(left, is_int4(dtype) ? 2 * PIECE_WORDS : PIECE_WORDS);
+    }
+    const int64_t whole = left - left % line_terms(dtype);
+    return aw_min(whole > 0 ? whole : left, (int64_t)PIECE_WORDS * WORD_TERMS);
+}
+
+static void multiply_band(const aw_slice *s, int tiles, dot_job *job) {
+    const aw_dtype dtype = s->weights.dtype;
     const int64_t together = aw_rows_together(dtype);
-    const int64_t step_bytes =
-        is_int4(dtype) ? AW_RECORD_BYTES(dtype) / AW_BAND_ROWS / 2 : LINE_BYTES;
-    job.fetch_step = (uintptr_t)aw_ceil_div(step_bytes, tiles);
-    /* Int4 comes here with few inputs, so longer ones fit the cache. */
-    const int64_t piece = (int64_t)PIECE_WORDS * (is_int4(dtype) ? 2 : WORD_TERMS);
-    for (; job.first_term < s->terms; job.first_term += piece) {
-        job.weights = aw_cpu_corner(s->weights, 0, job.first_term);
-        job.terms = aw_min(s->terms - job.first_term, piece);
-        job.piece_at = (uintptr_t)(job.weights.data - s->weights.data);
-        job.share =
-            (uintptr_t)aw_ceil_div(aw_bytes_along(job.weights, job.terms), together * tiles);
+    job->fetch_at = 0;
+    for (job->first_term = 0; job->first_term < s->terms; job->first_term += job->terms) {
+        job->weights = aw_cpu_corner(s->weights, 0, job->first_term);
+        job->terms = piece_terms(dtype, s->terms - job->first_term);
+        job->piece_at = (uintptr_t)(job->weights.data - s->weights.data);
+        job->share =
+            (uintptr_t)aw_ceil_div(aw_bytes_along(job->weights, job->terms), together * tiles);
         if (is_fp8(dtype)) {
-            multiply_fp8_piece(s, tiles, &job);
+            multiply_fp8_piece(s, tiles, job);
+        } else if (is_int4(dtype)) {
+            multiply_piece(s, tiles, job);
         } else {
-            multiply_piece(s, tiles, &job);
+            multiply_lines(s, tiles, job);
         }
     }
 }
 
 static void dots(const aw_slice *s) {
+    const aw_dtype dtype = s->weights.dtype;
+    const bool quantised = AW_IS_QUANTISED(dtype);
+    const int tiles = (int)aw_ceil_div(s->rows, most_dot_rows(dtype));
+    const int64_t runs = quantised ? RUNS : dot_features(dtype, (int)s->rows / tiles);
     /* Quantised weights are read in bursts, so a whole band of them is fetched before. */
-    const int64_t together = aw_rows_together(s->weights.dtype);
-    const bool few = s->rows <= FEW_ROWS && !AW_IS_QUANTISED(s->weights.dtype);
-    const int64_t band = few ? 1 : aw_max(BAND_STEPS, together);
+    const int64_t together = aw_rows_together(dtype);
+    const bool few = s->rows <= FEW_ROWS && runs == RUNS && !quantised;
+    const int64_t band = few ? 1 : aw_max(BAND_FEATURES / runs, together);
+    const int64_t step_bytes =
+        is_int4(dtype) ? AW_RECORD_BYTES(dtype) / AW_BAND_ROWS / 2 : LINE_BYTES;
     dot_job job = {.scales = s->scales,
                    .numbers = (uint16_t(*)[PIECE_WORDS])s->panel,
                    .features = s->features,
-                   .run_features = aw_round_up(aw_ceil_div(s->features, RUNS), together),
-                   .slice_bytes = (uintptr_t)aw_bytes_along(s->weights, s->terms)};
+                   .runs = runs,
+                   .run_features = aw_round_up(aw_ceil_div(s->features, runs), together),
+                   .slice_bytes = (uintptr_t)aw_bytes_along(s->weights, s->terms),
+                   .fetch_step = (uintptr_t)aw_ceil_div(step_bytes, tiles)};
     for (; job.first_step < job.run_features; job.first_step = job.end_step) {
         job.end_step = aw_min(job.first_step + band, job.run_features);
         job.fetch_row = (uintptr_t)(job.end_step * s->weights.row_bytes);
@@ -393,6 +418,6 @@ static void dots(const aw_slice *s) {
         } else if (job.end_step == job.run_features) {
             job.fetch_row = (uintptr_t)s->next - (uintptr_t)s->weights.data;
         }
-        multiply_band(s, job);
+        multiply_band(s, tiles, &job);
     }
 }

@@ -52,8 +52,10 @@ typedef struct aw_loops {
     /* Where this is set, it takes over for any factors but bf16 with dense rows of weights. */
     const struct aw_loops *general;
 
-    /* Writes the first terms of a matrix's first row as words, and zeros up to a whole vector. */
+    /* Writes the first terms of a matrix's first row as words, and zeros up to a multiple of 32. */
     void (*stage)(aw_cpu_matrix row, int64_t terms, float *words);
+    /* Likewise, in the order in which `dots` takes weights of the row's own type. */
+    void (*stage_for_dots)(aw_cpu_matrix row, int64_t terms, float *words);
     void (*dots)(const aw_slice *slice);    /* few inputs; the weights have dense rows */
     void (*columns)(const aw_slice *slice); /* few inputs; they have dense columns */
     void (*panels)(const aw_slice *slice);  /* many inputs, or any other weights */

@@ -5,7 +5,7 @@ typedef float vector __attribute__((vector_size(16)));
 typedef vector quad;
 
 /* x86-64 without AVX has 16 registers, and needs one for each product. */
-enum { LANES = 4, REGISTERS = 16, DOT_ROWS = 4, PANEL_ROWS = 6 };
+enum { LANES = 4, REGISTERS = 16, DOT_ROWS = 4, PANEL_ROWS = 6, NEAR_BYTES = 1024 };
 
 static inline vector multiply_add(vector sum, vector a, vector b) { return sum + a * b; }
 

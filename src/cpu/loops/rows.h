@@ -1,21 +1,33 @@
 /* Part of template.h: what is done to one row before and after a product. */
 #include "cpu/loops/words.h"
 
-INSTANCE void stage_as(aw_dtype dtype, aw_cpu_matrix row, int64_t terms, float *words) {
-    int64_t term = 0;
-    if (aw_has_dense_rows(row)) {
-        for (; term + VECTOR_TERMS <= terms; term += VECTOR_TERMS, words += LANES) {
-            put(words, load_words(dtype, row.data + term * aw_dtype_bytes(dtype)));
+/* A line of 16-bit weights, which fp32 inputs may meet too. */
+enum { STAGED_TERMS = LINE_BYTES / 2 };
+
+INSTANCE void stage_as(aw_dtype dtype, bool in_order, aw_cpu_matrix row, int64_t terms,
+                       float *words) {
+    const int64_t dense_terms = aw_has_dense_rows(row) ? terms : 0;
+    char gathered[STAGED_TERMS * sizeof(float)];
+    for (int64_t term = 0; term < terms; term += STAGED_TERMS) {
+        const char *line = row.data + term * row.column_bytes;
+        if (term + STAGED_TERMS > dense_terms) {
+            gather(dtype, line, row.column_bytes, terms - term, STAGED_TERMS, gathered);
+            line = gathered;
         }
-    }
-    for (; term < terms; term += VECTOR_TERMS, words += LANES) {
-        put(words, gather_words(dtype, row.data + term * row.column_bytes, row.column_bytes,
-                                terms - term));
+        UNROLLED for (int64_t part = 0; part < STAGED_TERMS / VECTOR_TERMS;
+                      part++, words += LANES) {
+            put(words, in_order ? load_words(dtype, line + part * vector_bytes(dtype))
+                                : load_from_line(dtype, line, part));
+        }
     }
 }
 
 static void stage(aw_cpu_matrix row, int64_t terms, float *words) {
-    FOR_TYPE(row.dtype, stage_as, row, terms, words);
+    FOR_TYPE(row.dtype, stage_as, true, row, terms, words);
+}
+
+static void stage_for_dots(aw_cpu_matrix row, int64_t terms, float *words) {
+    FOR_TYPE(row.dtype, stage_as, false, row, terms, words);
 }
 
 static void store(const float *values, int64_t count, aw_cpu_matrix row) {

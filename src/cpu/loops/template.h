@@ -2,6 +2,7 @@
  *
  *   vector, of LANES floats, and how many REGISTERS hold one
  *   DOT_ROWS, PANEL_ROWS     the inputs whose sums fit the registers, in dots.h and panels.h
+ *   NEAR_BYTES               how far ahead to fetch weights that meet few inputs
  *   multiply_add             of words
  *   widen, narrow            LANES elements of a 16-bit type
  *   split_f16                the two halves of each word, as floats
@@ -10,6 +11,7 @@
  *   load_quads               16 bytes from each of LANES / 4 addresses, which come in pairs
  *   interleave, pair_up      steps of a transposition, within each 16 bytes
  *   sum_quads                adds up a vector's runs of four lanes, to a quad
+ *   unpack_bf16              only with UNPACKS_BF16: a quicker widening, in another order
  *   GENERAL_LOOPS            only where a word is two bf16 terms */
 #include "cpu/loops/dots.h"
 #include "cpu/loops/panels.h"
@@ -42,6 +44,7 @@ const aw_loops LOOPS = {.word_terms = WORD_TERMS,
                         .columns = columns,
 #endif
                         .stage = stage,
+                        .stage_for_dots = stage_for_dots,
                         .dots = dots,
                         .panels = panels,
                         .swiglu = swiglu,

@@ -55,15 +55,35 @@ INSTANCE vector load_words(aw_dtype dtype, const char *from) {
     return vector_bytes(dtype) == sizeof(vector) ? load(from) : widen(dtype, from);
 }
 
-/* Up to a vector's terms, `step` bytes apart, and then zeros. */
+INSTANCE int64_t line_vectors(aw_dtype dtype) { return LINE_BYTES / vector_bytes(dtype); }
+
+INSTANCE int64_t line_terms(aw_dtype dtype) { return line_vectors(dtype) * VECTOR_TERMS; }
+
+/* One vector of a line's terms, in whichever order is quickest. */
+INSTANCE vector load_from_line(aw_dtype dtype, const char *line, int64_t part) {
+#ifdef UNPACKS_BF16
+    if (dtype == AW_BF16) {
+        return unpack_bf16(line + part / 2 * sizeof(vector), part % 2);
+    }
+#endif
+    return load_words(dtype, line + part * vector_bytes(dtype));
+}
+
+/* Up to `count` terms, `step` bytes apart, and then zeros up to that count. */
+INSTANCE void gather(aw_dtype dtype, const char *from, int64_t step, int64_t terms, int64_t count,
+                     char *to) {
+    const int64_t element = aw_dtype_bytes(dtype);
+    memset(to, 0, (size_t)(count * element));
+    for (int64_t i = 0; i < aw_min(terms, count); i++) {
+        element == 2 ? memcpy(to + 2 * i, from + i * step, 2)
+                     : memcpy(to + 4 * i, from + i * step, 4);
+    }
+}
+
 static __attribute__((noinline)) vector gather_words(aw_dtype dtype, const char *from, int64_t step,
                                                      int64_t terms) {
-    const int64_t element = aw_dtype_bytes(dtype);
-    char dense[sizeof(vector)] = {0};
-    for (int64_t i = 0; i < aw_min(terms, VECTOR_TERMS); i++) {
-        element == 2 ? memcpy(dense + 2 * i, from + i * step, 2)
-                     : memcpy(dense + 4 * i, from + i * step, 4);
-    }
+    char dense[sizeof(vector)];
+    gather(dtype, from, step, terms, VECTOR_TERMS, dense);
     return load_words(dtype, dense);
 }
 
