@@ -186,8 +186,8 @@ template <typename T, Format kFormat> struct Dense {
             const int row = min(tile.first_feature + band * AW_BAND_ROWS, args.features - 1);
 #pragma unroll 1
             for (int step = 0; step < steps(); ++step, cursor.advance()) {
-                BlockScale scale;
-                scale.load(args.scales, tile.matrix, row, first_step() + step);
+                const Fp8Scale scale =
+                    load_block_scale(args.scales, tile.matrix, row, first_step() + step);
                 shared.free[cursor.index].wait(cursor.parity ^ 1);
                 if (band == lane_index()) {
                     shared.scales[cursor.index][band] = scale.value();

@@ -199,8 +199,7 @@ template <typename T, Format kFormat, int kConsumers, int kTokens, int kStages> 
                         shared.want_job.arrive();
                     }
                     const bool scales = kFormat == kFp8 && loader >= kLanes;
-                    const BlockScale scale =
-                        scales ? load_scale(job, feature, column) : BlockScale();
+                    const Fp8Scale scale = scales ? load_scale(job, feature, column) : Fp8Scale();
                     shared.stage_free[cursor.index].wait(cursor.parity ^ 1);
                     if (loader == 0) {
                         load_weights(job, stage, full, feature, column);
@@ -245,16 +244,15 @@ template <typename T, Format kFormat, int kConsumers, int kTokens, int kStages> 
     }
 
     // Of the tile's band that has this lane's number.
-    __device__ BlockScale load_scale(const Job &job, int feature, int column) const {
+    __device__ Fp8Scale load_scale(const Job &job, int feature, int column) const {
         static_assert(kFormat != kFp8 || 2 * kBoxBands == kLanes, "a lane for each band");
         const aw_grouped_product &product = args.products[job.product];
         const bool second = lane_index() >= kBoxBands;
         const int row =
             feature + lane_index() % kBoxBands * AW_BAND_ROWS + (second ? product.second_row : 0);
-        BlockScale scale;
-        scale.load(args.weights[second ? product.second_source : job.product].scales, job.expert,
-                   min(row, product.features - 1), unsigned(column) / AW_FP8_BLOCK);
-        return scale;
+        return load_block_scale(args.weights[second ? product.second_source : job.product].scales,
+                                job.expert, min(row, product.features - 1),
+                                unsigned(column) / AW_FP8_BLOCK);
     }
 
     // ---- Consumers ----

@@ -4,7 +4,7 @@
 
 #include "hopper/args.h"
 #include "hopper/ptx.cuh"
-#include "portable/common.cuh"
+#include "portable/quantised.cuh"
 
 #include <type_traits>
 
@@ -12,45 +12,33 @@ namespace aw {
 
 enum Format { kPlain, kFp8, kInt4 };
 
-__device__ inline uint32_t word_of(const uint4 &words, int i) {
+__device__ inline uint32_t component(const uint4 &words, int i) {
     return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
 
 // The two FP8 numbers in the low half of `bytes`. The way through fp16 keeps a NaN.
-template <typename T> __device__ inline uint32_t fp8_pair(uint32_t bytes);
+template <typename T> __device__ inline uint32_t widen_fp8(uint32_t bytes);
 
-template <> __device__ inline uint32_t fp8_pair<f16>(uint32_t bytes) {
+template <> __device__ inline uint32_t widen_fp8<f16>(uint32_t bytes) {
     uint32_t pair;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(bytes)));
     return pair;
 }
 
-template <> __device__ inline uint32_t fp8_pair<bf16>(uint32_t bytes) {
+template <> __device__ inline uint32_t widen_fp8<bf16>(uint32_t bytes) {
     float low, high;
     asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
         : "=f"(low), "=f"(high)
-        : "r"(fp8_pair<f16>(bytes)));
+        : "r"(widen_fp8<f16>(bytes)));
     return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
-// A block's scale as it lies in memory, so that nothing waits for it until it is used.
-struct BlockScale {
-    uint32_t bits = 0;
-    int dtype = AW_F32;
-
-    __device__ void load(const aw_scales &scales, int matrix, int row, int block) {
-        const int64_t at = matrix * scales.batch_stride + block * scales.column_stride +
-                           unsigned(scales.first_row + row) / AW_FP8_BLOCK * scales.row_stride;
-        dtype = scales.dtype;
-        bits = dtype == AW_F32 ? __ldca(reinterpret_cast<const uint32_t *>(scales.data) + at)
-                               : __ldca(reinterpret_cast<const uint16_t *>(scales.data) + at);
-    }
-
-    __device__ float value() const {
-        return dtype == AW_F16 ? __half2float(__ushort_as_half(bits))
-                               : __uint_as_float(dtype == AW_F32 ? bits : bits << 16);
-    }
-};
+__device__ inline Fp8Scale load_block_scale(const aw_scales &scales, int matrix, int row,
+                                            int block) {
+    const int64_t at = matrix * scales.batch_stride + block * scales.column_stride +
+                       unsigned(scales.first_row + row) / AW_FP8_BLOCK * scales.row_stride;
+    return Fp8Scale::load(scales.data + (at << (scales.dtype == AW_F32 ? 2 : 1)), scales.dtype);
+}
 
 // One row's group of int4 weights.
 template <typename T> class Int4Group {
@@ -58,12 +46,11 @@ template <typename T> class Int4Group {
     __device__ explicit Int4Group(uint32_t word)
         : word_(word), zeros_(__byte_perm(word, kUnits, 0x5050)) {}
 
-    __device__ float scale() const { return __uint_as_float(word_ & ~AW_ZERO_POINT_MASK); }
+    __device__ float scale() const { return int4_scale(word_); }
 
     // q - z for the lowest four bits of each half.
     __device__ uint32_t pair(uint32_t numbers) const {
-        uint32_t pair;
-        asm("lop3.b32 %0, %1, 0x000F000F, %2, 0xEA;" : "=r"(pair) : "r"(numbers), "r"(kUnits));
+        uint32_t pair = and_or(numbers, 0x000F000F, kUnits);
         if constexpr (kIsBf16) {
             asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(zeros_));
         } else {
@@ -102,9 +89,9 @@ __device__ constexpr int record_bytes(int groups) {
     return AW_RECORD_NUMBER_BYTES + groups * AW_GROUP_WORD_BYTES;
 }
 
-// What eight rows of a box take for each 128 columns.
+// AW_BAND_BYTES, which is a constant unless the format is int4.
 template <Format kFormat> __device__ inline int band_bytes(int dtype) {
-    return kFormat == kInt4 ? AW_RECORD_BYTES(dtype) : AW_BAND_ROWS * AW_CHUNK_BYTES;
+    return kFormat == kInt4 ? AW_RECORD_BYTES(dtype) : AW_BAND_BYTES(AW_BF16);
 }
 
 // Fetches the box of a weight map from a row and a column on.

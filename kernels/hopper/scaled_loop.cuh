@@ -50,7 +50,7 @@ template <typename T> class Rows<T, kFp8, 1> {
     __device__ float scale(int, int half) const { return __shfl_sync(~0U, scales_[half], 0); }
 
     __device__ uint4 fragment(int, int k) const {
-        const auto pair = [&](int half, int i) { return fp8_pair<T>(pairs_[half][2 * k + i]); };
+        const auto pair = [&](int half, int i) { return widen_fp8<T>(pairs_[half][2 * k + i]); };
         return {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
     }
 
@@ -83,7 +83,7 @@ template <typename T, int kGroups> class Rows<T, kInt4, kGroups> {
     __device__ uint4 fragment(int group, int k) const {
         const auto pair = [&](int half, int shift) {
             return Int4Group<T>(words_[group][half])
-                .pair(word_of(units_[half], k / 2) >> (k % 2 * 8 + shift));
+                .pair(component(units_[half], k / 2) >> (k % 2 * 8 + shift));
         };
         return {pair(0, 0), pair(1, 0), pair(0, 4), pair(1, 4)};
     }
@@ -170,9 +170,9 @@ __device__ __forceinline__ void multiply_scaled(float (&sums)[kBlocks][kSums],
                                                 const Ring &ring, Cursor &cursor) {
     if constexpr (N < 2 * kSums) {
         constexpr int kNext = kFormat == kFp8 && kBlocks == 2 ? N + 16 : N / 32 * 32 + 32;
+        constexpr int kWider = kNext < 2 * kSums ? kNext : 2 * kSums;
         if (rows > N) {
-            multiply_scaled < T, kFormat,
-                kNext<2 * kSums ? kNext : 2 * kSums>(sums, from, rows, steps, ring, cursor);
+            multiply_scaled<T, kFormat, kWider>(sums, from, rows, steps, ring, cursor);
             return;
         }
     }

@@ -15,10 +15,6 @@ __device__ inline const char *own_bytes(const char *box, int chunk, int half) {
     return box + (chunk * 8 + row) * AW_CHUNK_BYTES + ((lane_index() % 4 * 2 + half) ^ row) * 16;
 }
 
-template <typename V> __device__ inline V load_as(const char *from) {
-    return *reinterpret_cast<const V *>(from);
-}
-
 template <int kRunCount> struct SwizzledChunk {
     static constexpr int kRuns = kRunCount;
     static constexpr int kGroups = 1;
@@ -30,13 +26,15 @@ template <int kRunCount> struct SwizzledChunk {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             halves[i / 2][i % 2] =
-                load_as<uint4>(own_bytes(first_box, chunk, i % 2) + i / 2 * box_bytes);
+                load_16_bytes(own_bytes(first_box, chunk, i % 2) + i / 2 * box_bytes);
         }
     }
 };
 
 struct PlainChunk : SwizzledChunk<2> {
-    __device__ uint32_t pair(int box, int run, int i) const { return word_of(halves[box][run], i); }
+    __device__ uint32_t pair(int box, int run, int i) const {
+        return component(halves[box][run], i);
+    }
     __device__ float scale(int, int, int) const { return 1.0F; }
 };
 
@@ -44,7 +42,7 @@ template <typename T> struct Fp8Chunk : SwizzledChunk<4> {
     float scales; // of box lane % 2 in chunk lane / 2
 
     __device__ uint32_t pair(int box, int run, int i) const {
-        return fp8_pair<T>(word_of(halves[box][run / 2], run % 2 * 2 + i / 2) >> i % 2 * 16);
+        return widen_fp8<T>(component(halves[box][run / 2], run % 2 * 2 + i / 2) >> i % 2 * 16);
     }
     __device__ float scale(int box, int chunk, int) const {
         return __shfl_sync(~0U, scales, 2 * chunk + box);
@@ -70,7 +68,7 @@ template <typename T, int kGroupCount> struct Int4Chunk {
             const int group = i / 2;
             const char *record = first_box + i % 2 * box_bytes + chunk * record_bytes(kGroups);
             units[i % 2][group] =
-                load_as<uint4>(record + AW_UNIT_OFFSET(row, input_run(group * kGroupRuns) / 4));
+                load_16_bytes(record + AW_UNIT_OFFSET(row, input_run(group * kGroupRuns) / 4));
             words[i % 2][group] = load_as<uint32_t>(record + AW_WORD_OFFSET(row, group));
         }
     }
@@ -78,7 +76,7 @@ template <typename T, int kGroupCount> struct Int4Chunk {
     __device__ uint32_t pair(int box, int run, int i) const {
         const int place = kGroups == 1 ? run : input_run(run) % 4;
         return Int4Group<T>(words[box][run / kGroupRuns])
-            .pair(word_of(units[box][run / kGroupRuns], i) >> 4 * place);
+            .pair(component(units[box][run / kGroupRuns], i) >> 4 * place);
     }
     __device__ float scale(int box, int, int group) const {
         return Int4Group<T>(words[box][group]).scale();

@@ -66,9 +66,10 @@ template <typename T, Format kFormat, int kSlotBytes> class Slot {
         // Before the weights, behind which it would queue.
         if (kFormat == kFp8 && is_scaled(product)) {
             const bool second = lane_index() % 2;
-            scale_.load((second ? tile.sources[1] : tile.sources[0])->scales, tile.expert,
-                        min(second ? tile.rows[1] : tile.rows[0], product.features - 1),
-                        min(chunk + lane_index() / 2 % AW_STREAM_CHUNKS, product.chunks - 1));
+            scale_ = load_block_scale(
+                (second ? tile.sources[1] : tile.sources[0])->scales, tile.expert,
+                min(second ? tile.rows[1] : tile.rows[0], product.features - 1),
+                min(chunk + lane_index() / 2 % AW_STREAM_CHUNKS, product.chunks - 1));
         }
         const bool records = kFormat == kInt4 && is_scaled(product);
         __syncwarp();
@@ -196,7 +197,7 @@ template <typename T, Format kFormat, int kSlotBytes> class Slot {
         cp_async_wait_all();
     }
 
-    BlockScale scale_; // FP8: of box lane % 2 in chunk lane / 2
+    Fp8Scale scale_ = {}; // FP8: of box lane % 2 in chunk lane / 2
     int warp_;
     char *data_;
     Barrier &landed_;

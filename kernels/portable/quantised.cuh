@@ -46,6 +46,10 @@ template <typename V> __device__ inline V load_as(const void *from) {
     return *static_cast<const Aliasing *>(from);
 }
 
+__device__ inline uint4 load_16_bytes(const char *from) {
+    return *reinterpret_cast<const uint4 *>(from);
+}
+
 template <typename T> __device__ inline float float_of_bits(unsigned bits) {
     const uint16_t low = static_cast<uint16_t>(bits);
     T value;
@@ -141,7 +145,7 @@ struct Int4Piece {
     __device__ static bool takes(int dtype) { return AW_IS_INT4(dtype); }
 
     __device__ static Int4Piece load(const Quantised &matrix, int row, uint64_t piece) {
-        return {*reinterpret_cast<const uint4 *>(unit_of(matrix, row, piece)),
+        return {load_16_bytes(unit_of(matrix, row, piece)),
                 load_as<unsigned>(word_of(matrix, row, piece))};
     }
 

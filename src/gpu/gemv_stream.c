@@ -32,8 +32,8 @@ static double stream_cost(const aw_facts *facts, const aw_problem *problem) {
         (double)aw_ceil_div(p.k, (int64_t)AW_STREAM_WARPS * AW_STREAM_CHUNKS * AW_CHUNK_COLUMNS);
     /* A second eight rows of x are read only after the weights have landed. */
     const bool many = p.m > AW_STREAM_TOKENS / 2;
-    if (AW_IS_QUANTISED(
-            p.w.dtype)) { /* unpacking and reading x set the pace, for a million weights */
+    if (AW_IS_QUANTISED(p.w.dtype)) {
+        /* Unpacking and reading x set the pace, which is for a million weights. */
         const double pace =
             0.08 + 0.27 * aw_bytes_per_weight(p.w.dtype) + (many ? 0.5 : 0.022 * (double)p.m);
         const int64_t rows = aw_max(p.n, (int64_t)AW_STREAM_ROWS * facts->processors);

@@ -27,9 +27,10 @@ static const char *grouped_refusal(const aw_facts *facts, const aw_problem *prob
                : "a matrix's rows are not contiguous, aligned to 16 bytes and under 4 GiB apart";
 }
 
-static aw_status launch_with(aw_gpu *gpu, const aw_geometry *shape, const aw_problem *problem,
-                             void *workspace, aw_stream stream) {
+static aw_status launch_groups(aw_gpu *gpu, const aw_problem *problem, aw_breadth breadth,
+                               void *workspace, aw_stream stream) {
     const aw_product *p = &problem->product;
+    const aw_geometry *shape = aw_geometry_for(breadth, p->w.dtype);
     aw_groups_args groups;
     AW_TRY(aw_plan_groups(gpu, p, shape->rates.tile_rows, workspace, stream, &groups));
     aw_grouped_args args = {.plan = groups.plan,
@@ -44,33 +45,9 @@ static aw_status launch_with(aw_gpu *gpu, const aw_geometry *shape, const aw_pro
     return aw_launch_grouped(gpu, shape, problem->dtype, &args, stream);
 }
 
-#define DEFINE_ROW(row, breadth, tile_tokens, consumers)                                           \
-    static double row##_cost(const aw_facts *facts, const aw_problem *problem) {                   \
-        (void)facts;                                                                               \
-        return aw_cost_of_tiles(facts, problem,                                                    \
-                                &aw_geometry_for(breadth, problem->product.w.dtype)->rates);       \
-    }                                                                                              \
-    static int64_t row##_workspace(const aw_facts *facts, const aw_problem *problem) {             \
-        (void)facts;                                                                               \
-        return aw_groups_workspace(                                                                \
-            &problem->product,                                                                     \
-            aw_geometry_for(breadth, problem->product.w.dtype)->rates.tile_rows);                  \
-    }                                                                                              \
-    static aw_status row##_launch(void *gpu, const aw_problem *problem, void *workspace,           \
-                                  aw_stream stream) {                                              \
-        return launch_with(gpu, aw_geometry_for(breadth, problem->product.w.dtype), problem,       \
-                           workspace, stream);                                                     \
-    }                                                                                              \
-    const aw_kernel aw_##row = {                                                                   \
-        .name = #row,                                                                              \
-        .ops = AW_OP_GROUPED,                                                                      \
-        .device = AW_DEVICE_GPU,                                                                   \
-        .tile = {tile_tokens, (consumers)*AW_CONSUMER_ROWS, AW_CHUNK_COLUMNS},                     \
-        .refusal = grouped_refusal,                                                                \
-        .cost = row##_cost,                                                                        \
-        .workspace_bytes = row##_workspace,                                                        \
-        .launch = row##_launch,                                                                    \
-        .quantised = true}
+static int64_t groups_workspace(const aw_problem *problem, aw_breadth breadth) {
+    const aw_product *p = &problem->product;
+    return aw_groups_workspace(p, aw_geometry_for(breadth, p->w.dtype)->rates.tile_rows);
+}
 
-DEFINE_ROW(grouped_sm90_64x128, AW_NARROW, AW_NARROW_TOKENS, AW_NARROW_CONSUMERS);
-DEFINE_ROW(grouped_sm90_176x256, AW_WIDE, AW_WIDE_TOKENS, AW_WIDE_CONSUMERS);
+AW_GROUPED_ROWS(grouped, AW_OP_GROUPED, grouped_refusal, groups_workspace, launch_groups);

@@ -29,4 +29,34 @@ aw_status aw_describe_grouped(aw_gpu *gpu, const aw_geometry *shape, aw_grouped_
 aw_status aw_launch_grouped(aw_gpu *gpu, const aw_geometry *shape, aw_dtype dtype,
                             const aw_grouped_args *args, aw_stream stream);
 
+/* A family's two rows: a narrow one for where reading the weights is the limit, and a wide one for
+ * prefill. Its functions for the workspace and the launch take the breadth after the problem. */
+#define AW_GROUPED_ROWS(family, ...)                                                               \
+    AW_GROUPED_ROW(family##_sm90_64x128, AW_NARROW, __VA_ARGS__);                                  \
+    AW_GROUPED_ROW(family##_sm90_176x256, AW_WIDE, __VA_ARGS__)
+
+#define AW_GROUPED_ROW(row, breadth, operations, refuse, size_workspace, launch_row)               \
+    static double row##_cost(const aw_facts *facts, const aw_problem *problem) {                   \
+        return aw_cost_of_tiles(facts, problem,                                                    \
+                                &aw_geometry_for(breadth, aw_weight_dtype(problem))->rates);       \
+    }                                                                                              \
+    static int64_t row##_workspace(const aw_facts *facts, const aw_problem *problem) {             \
+        (void)facts;                                                                               \
+        return size_workspace(problem, breadth);                                                   \
+    }                                                                                              \
+    static aw_status row##_launch(void *gpu, const aw_problem *problem, void *workspace,           \
+                                  aw_stream stream) {                                              \
+        return launch_row(gpu, problem, breadth, workspace, stream);                               \
+    }                                                                                              \
+    const aw_kernel aw_##row = {                                                                   \
+        .name = #row,                                                                              \
+        .ops = (operations),                                                                       \
+        .device = AW_DEVICE_GPU,                                                                   \
+        .tile = {breadth##_TOKENS, breadth##_CONSUMERS * AW_CONSUMER_ROWS, AW_CHUNK_COLUMNS},      \
+        .refusal = (refuse),                                                                       \
+        .cost = row##_cost,                                                                        \
+        .workspace_bytes = row##_workspace,                                                        \
+        .launch = row##_launch,                                                                    \
+        .quantised = true}
+
 #endif

@@ -12,17 +12,6 @@ bool aw_suits_tma(aw_matrices_view view, int64_t rows) {
            (rows == 1 || (view.row_stride > 0 && view.row_stride < ROW_STRIDE_LIMIT));
 }
 
-aw_stack aw_stack_of_projection(const aw_problem *p, aw_projection which) {
-    const bool shared = which >= AW_SHARED_GATE_PROJ;
-    const bool down = which == AW_DOWN_PROJ || which == AW_SHARED_DOWN_PROJ;
-    const int64_t width = shared ? p->shared_width : p->width;
-    return width == 0 ? (aw_stack){0}
-                      : (aw_stack){aw_projection_of(p, which), shared ? 1 : p->experts,
-                                   down ? p->hidden : width, down ? width : p->hidden};
-}
-
-aw_stack aw_stack_of_product(const aw_product *p) { return (aw_stack){p->w, p->batch, p->n, p->k}; }
-
 const char *aw_hopper_weights_refusal(aw_stack weights) {
     const aw_matrices_view view = weights.view;
     if (AW_IS_INT4(view.dtype)) {

@@ -17,15 +17,6 @@ bool aw_suits_tma(aw_matrices_view view, int64_t rows);
 
 aw_rows aw_rows_of(aw_view view);
 
-/* Weights with their sizes. They have no rows where they are absent. */
-typedef struct aw_stack {
-    aw_matrices_view view;
-    int64_t count, rows, columns;
-} aw_stack;
-
-aw_stack aw_stack_of_projection(const aw_problem *problem, aw_projection which);
-aw_stack aw_stack_of_product(const aw_product *product);
-
 /* NULL if TMA can read a product's weights as they lie, and the kernels their scales. */
 const char *aw_hopper_weights_refusal(aw_stack weights);
 

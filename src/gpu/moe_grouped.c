@@ -143,60 +143,8 @@ static const char *grouped_refusal(const aw_facts *facts, const aw_problem *prob
     return aw_sort_refusal(problem);
 }
 
-/* ---- The middle: bound by reading the weights ---- */
-
-static double narrow_cost(const aw_facts *facts, const aw_problem *problem) {
-    (void)facts;
-    return aw_cost_of_tiles(facts, problem, &shape_of(problem, AW_NARROW)->rates);
+static int64_t block_workspace(const aw_problem *problem, aw_breadth breadth) {
+    return aw_moe_workspace(problem, shape_of(problem, breadth)->rates.tile_rows);
 }
 
-static int64_t narrow_workspace(const aw_facts *facts, const aw_problem *problem) {
-    (void)facts;
-    return aw_moe_workspace(problem, shape_of(problem, AW_NARROW)->rates.tile_rows);
-}
-
-static aw_status narrow_launch(void *gpu, const aw_problem *problem, void *workspace,
-                               aw_stream stream) {
-    return launch_block(gpu, problem, AW_NARROW, workspace, stream);
-}
-
-const aw_kernel aw_moe_sm90_64x128 = {.name = "moe_sm90_64x128",
-                                      .ops = AW_OP_EXPERTS | AW_OP_MOE,
-                                      .device = AW_DEVICE_GPU,
-                                      .tile = {.tokens = AW_NARROW_TOKENS,
-                                               .features = AW_NARROW_CONSUMERS * AW_CONSUMER_ROWS,
-                                               .depth = AW_CHUNK_COLUMNS},
-                                      .refusal = grouped_refusal,
-                                      .cost = narrow_cost,
-                                      .workspace_bytes = narrow_workspace,
-                                      .launch = narrow_launch,
-                                      .quantised = true};
-
-/* ---- Prefill: bound by arithmetic ---- */
-
-static double wide_cost(const aw_facts *facts, const aw_problem *problem) {
-    (void)facts;
-    return aw_cost_of_tiles(facts, problem, &shape_of(problem, AW_WIDE)->rates);
-}
-
-static int64_t wide_workspace(const aw_facts *facts, const aw_problem *problem) {
-    (void)facts;
-    return aw_moe_workspace(problem, shape_of(problem, AW_WIDE)->rates.tile_rows);
-}
-
-static aw_status wide_launch(void *gpu, const aw_problem *problem, void *workspace,
-                             aw_stream stream) {
-    return launch_block(gpu, problem, AW_WIDE, workspace, stream);
-}
-
-const aw_kernel aw_moe_sm90_176x256 = {.name = "moe_sm90_176x256",
-                                       .ops = AW_OP_EXPERTS | AW_OP_MOE,
-                                       .device = AW_DEVICE_GPU,
-                                       .tile = {.tokens = AW_WIDE_TOKENS,
-                                                .features = AW_WIDE_CONSUMERS * AW_CONSUMER_ROWS,
-                                                .depth = AW_CHUNK_COLUMNS},
-                                       .refusal = grouped_refusal,
-                                       .cost = wide_cost,
-                                       .workspace_bytes = wide_workspace,
-                                       .launch = wide_launch,
-                                       .quantised = true};
+AW_GROUPED_ROWS(moe, AW_OP_EXPERTS | AW_OP_MOE, grouped_refusal, block_workspace, launch_block);

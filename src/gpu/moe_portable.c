@@ -15,32 +15,31 @@ static aw_status launch_product(const aw_moe_call *call, const aw_product_args *
     return aw_launch_tiled(call->gpu, args, tile_rows, token_tiles, call->stream);
 }
 
-static aw_product_args dense_product(const aw_moe_call *call, aw_view input, int64_t depth,
-                                     aw_matrices_view weights, aw_view output, int64_t features) {
+static aw_product_args dense_product(const aw_moe_call *call, aw_view input, aw_stack weights,
+                                     aw_view output) {
     return (aw_product_args){.input.first = input,
-                             .weight = aw_batch_of(weights, 0),
+                             .weight = aw_batch_of(weights.view, 0),
                              .output.first = output,
                              .ending = {.alpha = 1},
                              .rows = (int32_t)call->problem->tokens,
-                             .features = (int32_t)features,
-                             .depth = depth,
-                             .weight_scales = weights.scales};
+                             .features = (int32_t)weights.rows,
+                             .depth = weights.columns,
+                             .weight_scales = weights.view.scales};
 }
 
 /* Gate-up and down, of the routed experts or of the shared one. */
 static aw_status launch_experts(const aw_moe_call *call, bool shared) {
     const aw_problem *p = call->problem;
-    const int64_t width = shared ? p->shared_width : p->width;
     const aw_view activations = shared ? call->shared_activations : call->activations;
     const aw_matrices_view up = aw_projection_of(p, shared ? AW_SHARED_UP_PROJ : AW_UP_PROJ);
     aw_product_args gate_up = dense_product(
-        call, aw_view_of(&p->x), p->hidden,
-        aw_projection_of(p, shared ? AW_SHARED_GATE_PROJ : AW_GATE_PROJ), activations, width);
+        call, aw_view_of(&p->x),
+        aw_stack_of_projection(p, shared ? AW_SHARED_GATE_PROJ : AW_GATE_PROJ), activations);
     gate_up.up = aw_batch_of(up, 0);
     gate_up.up_scales = up.scales;
     aw_product_args down = dense_product(
-        call, activations, width, aw_projection_of(p, shared ? AW_SHARED_DOWN_PROJ : AW_DOWN_PROJ),
-        shared ? call->shared_outputs : call->outputs, p->hidden);
+        call, activations, aw_stack_of_projection(p, shared ? AW_SHARED_DOWN_PROJ : AW_DOWN_PROJ),
+        shared ? call->shared_outputs : call->outputs);
     if (!shared) {
         gate_up.plan = down.plan = call->plan;
         gate_up.rows = down.rows = call->routes.tokens * call->routes.top_k;
@@ -53,9 +52,8 @@ static aw_status launch_experts(const aw_moe_call *call, bool shared) {
 static aw_status launch_block(const aw_moe_call *call) {
     const aw_problem *problem = call->problem;
     if (problem->op == AW_OP_MOE) {
-        const aw_product_args router =
-            dense_product(call, aw_view_of(&problem->x), problem->hidden,
-                          aw_matrices_of(&problem->router), call->logits, problem->global_experts);
+        const aw_product_args router = dense_product(
+            call, aw_view_of(&problem->x), aw_stack_of_matrix(&problem->router), call->logits);
         AW_TRY(launch_product(call, &router));
         AW_TRY(aw_moe_route(call));
     }

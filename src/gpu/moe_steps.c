@@ -2,9 +2,9 @@
 
 #include "base/sizes.h"
 #include "base/status.h"
+#include "hopper/args.h"
 
 enum {
-    LOWEST_TILE_ROWS = 32,
     LEAST_BLOCK_ROUTES = 512,
     /* Up to here, every block counting every route is quicker than a launch that shares it out. */
     SELF_COUNTED_ROUTES = 2 * AW_SORT_THREADS * AW_SORT_BATCH
@@ -104,7 +104,7 @@ int64_t aw_decode_workspace(const aw_facts *facts, const aw_problem *problem) {
     (void)facts;
     /* It asks for a sorted row's room, so that the size grows evenly across the change of rows and
      * a caller can scale one answer up. */
-    return aw_max(lay_out_decode(problem).bytes, lay_out(problem, LOWEST_TILE_ROWS).bytes);
+    return aw_max(lay_out_decode(problem).bytes, lay_out(problem, AW_SCALED_NARROW_TOKENS).bytes);
 }
 
 static aw_moe_call begin(aw_gpu *gpu, const aw_problem *problem, layout at, char *base,

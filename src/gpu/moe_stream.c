@@ -21,17 +21,11 @@ static int64_t pass_count(const aw_problem *problem) {
     return aw_ceil_div(problem->tokens, AW_STREAM_TOKENS);
 }
 
-static aw_stack router_of(const aw_tensor *router) {
-    return router->dtype == AW_DTYPE_NONE
-               ? (aw_stack){0}
-               : (aw_stack){aw_matrices_of(router), 1, router->shape[0], router->shape[1]};
-}
-
 static aw_status launch_router(const aw_moe_call *call, aw_stream_args *args) {
     const aw_problem *problem = call->problem;
     const aw_view x = aw_view_of(&problem->x);
-    const aw_stack router = router_of(&problem->router);
-    const aw_stack gate = router_of(&problem->shared_gate);
+    const aw_stack router = aw_stack_of_matrix(&problem->router);
+    const aw_stack gate = aw_stack_of_matrix(&problem->shared_gate);
     const int64_t tiles =
         pass_count(problem) * (aw_ceil_div(router.rows, AW_STREAM_ROWS) + gate.rows);
     const aw_streamer kernel =
