@@ -44,6 +44,7 @@ __device__ inline void pause(uint32_t cycles) {
     const uint32_t start = clock();
     while (static_cast<uint32_t>(clock()) - start < cycles) {
     }
+    __syncwarp();
 }
 
 // ---- mbarrier ----
@@ -89,6 +90,17 @@ struct Barrier {
                      "selp.u32 %0, 1, 0, p; }"
                      : "=r"(done)
                      : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+        return done != 0;
+    }
+
+    // The same, but it sleeps for about this long if the phase has not ended.
+    __device__ bool try_wait(int parity, uint32_t nanoseconds) {
+        uint32_t done;
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2, %3; "
+                     "selp.u32 %0, 1, 0, p; }"
+                     : "=r"(done)
+                     : "r"(shared_address(this)), "r"(parity), "r"(nanoseconds)
                      : "memory");
         return done != 0;
     }
@@ -213,6 +225,11 @@ __device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" :
 
 __device__ inline void prefetch_line(const void *line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+// Into L2. Both are multiples of 16.
+__device__ inline void prefetch_bytes(const void *from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 // Brings a sector into L1 without waiting for it, by copying four of its bytes to `unused`.

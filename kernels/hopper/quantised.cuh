@@ -16,20 +16,22 @@ __device__ inline uint32_t component(const uint4 &words, int i) {
     return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
 
-// The two FP8 numbers in the low half of `bytes`. The way through fp16 keeps a NaN.
-template <typename T> __device__ inline uint32_t widen_fp8(uint32_t bytes);
+// The two FP8 numbers in one half of `bytes`. The way through fp16 keeps a NaN.
+template <typename T> __device__ inline uint32_t widen_fp8(uint32_t bytes, int half = 0);
 
-template <> __device__ inline uint32_t widen_fp8<f16>(uint32_t bytes) {
+template <> __device__ inline uint32_t widen_fp8<f16>(uint32_t bytes, int half) {
+    uint16_t low, high; // unlike a shift, this costs no instruction
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(bytes));
     uint32_t pair;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(bytes)));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(half == 0 ? low : high));
     return pair;
 }
 
-template <> __device__ inline uint32_t widen_fp8<bf16>(uint32_t bytes) {
+template <> __device__ inline uint32_t widen_fp8<bf16>(uint32_t bytes, int half) {
     float low, high;
     asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
         : "=f"(low), "=f"(high)
-        : "r"(widen_fp8<f16>(bytes)));
+        : "r"(widen_fp8<f16>(bytes, half)));
     return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 

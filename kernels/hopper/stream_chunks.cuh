@@ -22,7 +22,7 @@ template <int kRunCount> struct SwizzledChunk {
 
     __device__ static int input_run(int run) { return lane_index() % 4 * kRuns + run; }
 
-    __device__ void load(const char *first_box, int box_bytes, int chunk) {
+    __device__ void load(const char *first_box, int box_bytes, int chunk, int) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             halves[i / 2][i % 2] =
@@ -35,16 +35,16 @@ struct PlainChunk : SwizzledChunk<2> {
     __device__ uint32_t pair(int box, int run, int i) const {
         return component(halves[box][run], i);
     }
-    __device__ float scale(int, int, int) const { return 1.0F; }
+    __device__ float scale(int, int) const { return 1.0F; }
 };
 
 template <typename T> struct Fp8Chunk : SwizzledChunk<4> {
     float scales; // of box lane % 2 in chunk lane / 2
 
     __device__ uint32_t pair(int box, int run, int i) const {
-        return widen_fp8<T>(component(halves[box][run / 2], run % 2 * 2 + i / 2) >> i % 2 * 16);
+        return widen_fp8<T>(component(halves[box][run / 2], run % 2 * 2 + i / 2), i % 2);
     }
-    __device__ float scale(int box, int chunk, int) const {
+    __device__ float scale(int box, int chunk) const {
         return __shfl_sync(~0U, scales, 2 * chunk + box);
     }
 };
@@ -54,33 +54,29 @@ template <typename T, int kGroupCount> struct Int4Chunk {
     static constexpr int kRuns = 4;
     static constexpr int kGroups = kGroupCount;
     static constexpr int kGroupRuns = kRuns / kGroups;
-    uint4 units[2][kGroups];
-    uint32_t words[2][kGroups];
+    uint4 units[2];
+    uint32_t words[2];
 
     __device__ static int input_run(int run) {
         return (run / kGroupRuns * 4 + lane_index() % 4) * kGroupRuns + run % kGroupRuns;
     }
 
-    __device__ void load(const char *first_box, int box_bytes, int chunk) {
+    __device__ void load(const char *first_box, int box_bytes, int chunk, int group) {
         const int row = lane_index() / 4;
 #pragma unroll
-        for (int i = 0; i < 2 * kGroups; ++i) {
-            const int group = i / 2;
-            const char *record = first_box + i % 2 * box_bytes + chunk * record_bytes(kGroups);
-            units[i % 2][group] =
+        for (int box = 0; box < 2; ++box) {
+            const char *record = first_box + box * box_bytes + chunk * record_bytes(kGroups);
+            units[box] =
                 load_16_bytes(record + AW_UNIT_OFFSET(row, input_run(group * kGroupRuns) / 4));
-            words[i % 2][group] = load_as<uint32_t>(record + AW_WORD_OFFSET(row, group));
+            words[box] = load_as<uint32_t>(record + AW_WORD_OFFSET(row, group));
         }
     }
 
     __device__ uint32_t pair(int box, int run, int i) const {
         const int place = kGroups == 1 ? run : input_run(run) % 4;
-        return Int4Group<T>(words[box][run / kGroupRuns])
-            .pair(component(units[box][run / kGroupRuns], i) >> 4 * place);
+        return Int4Group<T>(words[box]).pair(component(units[box], i) >> 4 * place);
     }
-    __device__ float scale(int box, int, int group) const {
-        return Int4Group<T>(words[box][group]).scale();
-    }
+    __device__ float scale(int box, int) const { return Int4Group<T>(words[box]).scale(); }
 };
 
 // Adds `chunks` chunks to the sums of 8 tokens, once wait() has returned. A run's inputs are loaded
@@ -103,10 +99,10 @@ __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box,
     wait();
 #pragma unroll kUnroll
     for (int chunk = 0; chunk < chunks; ++chunk) {
-        weights.load(first_box, box_bytes, chunk);
         own += chunk + 1 < chunks ? 4 * Chunk::kRuns : 0;
 #pragma unroll
         for (int group = 0; group < Chunk::kGroups; ++group) {
+            weights.load(first_box, box_bytes, chunk, group);
             float chains[2][4] = {}; // two, since each mma waits for the one before
 #pragma unroll
             for (int run = group * kGroupRuns; run < (group + 1) * kGroupRuns; ++run) {
@@ -118,8 +114,7 @@ __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box,
                                 {in.z, in.w});
                 inputs[run] = read(run);
             }
-            const float scales[2] = {weights.scale(0, chunk, group),
-                                     weights.scale(1, chunk, group)};
+            const float scales[2] = {weights.scale(0, chunk), weights.scale(1, chunk)};
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 sums[i] = fmaf(chains[0][i] + chains[1][i], scales[i / 2], sums[i]);

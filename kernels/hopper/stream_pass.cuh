@@ -1,4 +1,4 @@
-// What the streaming kernels share: their shared memory, and the tokens of a pass.
+// What the streaming kernels share: their shared memory, their start, and the tokens of a pass.
 #pragma once
 
 #include "hopper/stream_plan.cuh"
@@ -9,6 +9,7 @@ namespace aw {
 using Plan = StreamPlan;
 using Partial = float2[AW_STREAM_ROWS / 2];
 static_assert(sizeof(Partial) == AW_STREAM_PARTIAL_BYTES, "the launcher sizes these");
+static_assert(kLanes * sizeof(Rank) == AW_STREAM_SCRATCH_PARTIALS * sizeof(Partial), "and these");
 
 // Dynamic shared memory: the slots, then partial sums.
 extern __shared__ __align__(1024) char slots[];
@@ -17,9 +18,33 @@ template <typename Slot> __device__ inline Partial *partials() {
     return reinterpret_cast<Partial *>(slots + blockDim.x / kLanes * Slot::kBytes);
 }
 
-__device__ inline void prefetch_maps(const aw_stream_args &args, int sources) {
+// The plan's, before there are any partial sums.
+template <typename Slot> __device__ inline Rank *scratch() {
+    return reinterpret_cast<Rank *>(partials<Slot>());
+}
+
+// Touching the input and the output spares their first use the translation of its address. L2 is
+// coherent, so they need not be final yet.
+__device__ inline void prefetch_operands(const aw_stream_args &args, int sources) {
     if (threadIdx.x < sources && args.products[threadIdx.x % 2].features > 0) {
         prefetch_tensor_map(&args.weights[threadIdx.x].map);
+    }
+    if (threadIdx.x == 2 * kLanes) {
+        prefetch_line(args.products[0].input.data);
+        prefetch_line(args.products[0].output.data);
+    }
+}
+
+// Returns once this warp may fetch, which can be before the previous kernel has ended.
+__device__ inline void await_turn(const aw_stream_timing &timing, int warp, bool busy) {
+    const int late = warp - timing.early_warps;
+    if (late >= 0) {
+        wait_for_previous_kernel();
+    }
+    const int cycles =
+        late >= 0 ? timing.late_delay + late * timing.late_gap : warp * timing.early_gap;
+    if (busy && cycles > 0) {
+        pause(cycles);
     }
 }
 

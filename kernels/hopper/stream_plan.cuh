@@ -21,101 +21,86 @@ struct Group {
     __device__ int members() const { return bits & 31; }
 };
 
+// They lie in our workspace, and the code is shorter for knowing how.
+__device__ inline aw_view logits_of(const aw_stream_args &args) {
+    aw_view logits = args.logits;
+    logits.dtype = AW_F32;
+    logits.column_stride = 1;
+    return logits;
+}
+
 // Every block gets the same groups in the same order, though a group's members may come in any.
 struct StreamPlan {
     static constexpr int kThreads = AW_STREAM_WARPS * kLanes; // the fewest in a block
     static_assert(AW_STREAM_MAX_ROUTES <= kThreads && AW_STREAM_MAX_ROUTES <= 256,
                   "a route has a thread, and fits a byte");
 
-    int tally[AW_STREAM_MAX_EXPERTS]; // an expert's routes, and later its first member
-    float weight_of[AW_STREAM_MAX_ROUTES];
+    int tally[AW_STREAM_MAX_EXPERTS];      // an expert's routes, and later its first member
     short expert_of[AW_STREAM_MAX_ROUTES]; // -1 for a route that adds nothing
     uint8_t members[kLanes * kLanes];
     Group groups[AW_STREAM_MAX_ROUTES];
     int warp_totals[AW_STREAM_DOWN_WARPS];
 
-    // Reads no global memory, so it can run before the previous kernel has ended.
-    __device__ void prepare(const aw_routes &routes) {
+    // Can run before the previous kernel has ended. Returns the place of this thread's given id,
+    // which is the first thing that is waited for. L2 is coherent, so it need not be final yet.
+    __device__ const void *prepare(const aw_stream_args &args) {
+        const aw_routes &routes = args.routes;
+        const int token = threadIdx.x / routes.top_k;
+        const int slot = threadIdx.x % routes.top_k;
+        const void *id = nullptr;
+        if (args.logits.data == nullptr && token < routes.tokens) {
+            id = routes.ids.dtype == AW_I32
+                     ? static_cast<void *>(element<int32_t>(routes.ids, token, slot))
+                     : element<int64_t>(routes.ids, token, slot);
+            prefetch_line(id);
+        }
         for (int expert = threadIdx.x; expert < routes.experts; expert += blockDim.x) {
             tally[expert] = 0;
         }
         __syncthreads();
+        return id;
     }
 
-    // Returns the number of groups. Block 0 writes the routes that it chose.
-    __device__ int build(const aw_stream_args &args) {
+    // Returns the number of groups. The scratch holds a rank for each thread of a token's warp.
+    __device__ int build(const aw_stream_args &args, const void *id, Rank *scratch) {
         const aw_routes &routes = args.routes;
-        return group(args, [&](int token) {
-            route_token(args.logits, token, routes.global_experts, routes.top_k, args.renormalize,
-                        [&](int slot, int id, float weight) {
-                            expert_of[token * routes.top_k + slot] = local_expert(routes, id);
-                            weight_of[token * routes.top_k + slot] = weight;
-                            if (blockIdx.x == 0) {
-                                store_route(routes.ids, routes.weights, token, slot, id, weight);
-                            }
-                        });
-        });
-    }
-
-    // The same groups, sooner. The scratch holds a rank for each thread.
-    __device__ int build_without_weights(const aw_stream_args &args, Rank *scratch) {
-        const aw_routes &routes = args.routes;
-        return group(args, [&](int token) {
-            choose_ids(args.logits, token, routes.global_experts, routes.top_k,
-                       scratch + warp_index() * kLanes, [&](int slot, int id) {
-                           expert_of[token * routes.top_k + slot] = local_expert(routes, id);
-                       });
-        });
-    }
-
-    // Fills weight_of where build has not. A barrier must come before its first use.
-    __device__ void read_weights(const aw_stream_args &args) {
-        const aw_routes &routes = args.routes;
-        const int route = threadIdx.x;
-        if (args.logits.data == nullptr && route < routes.tokens * routes.top_k) {
-            weight_of[route] =
-                load_float(routes.weights, route / routes.top_k, route % routes.top_k);
+        const int count = routes.tokens * routes.top_k;
+        int expert = -1;
+        if (id != nullptr) {
+            expert = local_expert(routes, routes.ids.dtype == AW_I32
+                                              ? __ldcg(static_cast<const int32_t *>(id))
+                                              : __ldcg(static_cast<const long long *>(id)));
         }
+        if (args.logits.data != nullptr) {
+#pragma unroll 1
+            for (int token = uniform(warp_index()); token < routes.tokens;
+                 token += blockDim.x / kLanes) {
+                choose_ids(logits_of(args), token, routes.global_experts, routes.top_k,
+                           scratch + warp_index() * kLanes, [&](int slot, int id) {
+                               expert_of[token * routes.top_k + slot] = local_expert(routes, id);
+                           });
+            }
+            __syncthreads();
+            expert = threadIdx.x < count ? expert_of[threadIdx.x] : -1;
+        }
+        return uniform(count <= kLanes ? group_in_one_warp(args, expert)
+                                       : group_by_tally(args, expert, count));
     }
 
   private:
-    template <typename Route>
-    __device__ int group(const aw_stream_args &args, Route route_one_token) {
-        const int count = args.routes.tokens * args.routes.top_k;
-        if (args.logits.data != nullptr) {
-#pragma unroll 1
-            for (int token = warp_index(); token < args.routes.tokens;
-                 token += blockDim.x / kLanes) {
-                route_one_token(token);
-            }
-            __syncthreads();
-        }
-        return uniform(count <= kLanes ? group_in_one_warp(args, count)
-                                       : group_by_tally(args, count));
-    }
-
-    __device__ int read_expert(const aw_stream_args &args, int route, int count) const {
-        if (route >= count) {
-            return -1;
-        }
-        return args.logits.data != nullptr
-                   ? expert_of[route]
-                   : local_expert(args.routes, route_id(args.routes, route));
-    }
-
     // An expert's members lie in the row of `members` that belongs to its first route.
-    __device__ int group_in_one_warp(const aw_stream_args &args, int count) {
+    __device__ int group_in_one_warp(const aw_stream_args &args, int expert) {
         bool leads = false;
-        if (warp_index() == 0) {
+        if (uniform(warp_index()) == 0) {
             const int route = lane_index();
             const unsigned earlier = (1U << route) - 1;
-            const int expert = read_expert(args, route, count);
-            const unsigned peers = __match_any_sync(~0U, expert);
+            // Matching is slow, and a lone token seldom has an expert twice.
+            const unsigned peers =
+                args.routes.tokens == 1 ? 1U << route : __match_any_sync(~0U, expert);
             const int rank = __popc(peers & earlier);
             const int member = (__ffs(peers) - 1) * kLanes + rank;
             leads = expert >= 0 && rank % AW_STREAM_TOKENS == 0;
             const int group = __popc(__ballot_sync(~0U, leads) & earlier);
-            expert_of[route] = expert;
             members[member] = route;
             if (leads) {
                 groups[group] =
@@ -125,9 +110,8 @@ struct StreamPlan {
         return __syncthreads_count(leads);
     }
 
-    __device__ int group_by_tally(const aw_stream_args &args, int count) {
+    __device__ int group_by_tally(const aw_stream_args &args, int expert, int count) {
         const int route = threadIdx.x;
-        const int expert = read_expert(args, route, count);
         if (route < count) {
             expert_of[route] = expert;
         }

@@ -1,6 +1,6 @@
-// A warp's own stream of weights: one slot of shared memory that TMA fills and mma.sync empties.
+// A warp's own stream of weights: slots of shared memory that TMA fills and mma.sync empties.
 //
-// The slot holds two boxes, each [chunk][8 rows][128 bytes] under the 128-byte swizzle. The first
+// A slot holds two boxes, each [chunk][8 rows][128 bytes] under the 128-byte swizzle. The first
 // gives rows 0-7 of the instruction's A and the second rows 8-15; tokens are its B, read from
 // global memory while the weights are in flight. The order of a sum is free, so a lane takes 32
 // adjacent bytes of each chunk from both operands instead of the instruction's scattered pairs.
@@ -43,30 +43,40 @@ struct SlotSums {
     }
 };
 
-// A product's weights are in the slot's format, or else they are T.
-template <typename T, Format kFormat, int kSlotBytes> class Slot {
+// A product's weights are in the slot's format, or else they are T. Quantised ones take longer to
+// multiply, so a kernel may cut the slot into kCuts shorter ones, and use kSlotCount of them in
+// turn.
+template <typename T, Format kFormat, int kSlotCount, int kCuts> class Slot {
   public:
     using Type = T;
     static constexpr bool kScaled = kFormat != kPlain;
-    static constexpr int kBytes = kSlotBytes;
+    static constexpr int kCount = kSlotCount;
+    static constexpr int kSlotBytes =
+        (kFormat == kInt4 ? AW_STREAM_INT4_SLOT_BYTES : AW_STREAM_SLOT_BYTES) / kCuts;
+    static constexpr int kBytes = kCount * kSlotBytes;
 
-    __device__ Slot(char *slots, Barrier *barriers)
-        : warp_(uniform(warp_index())), data_(slots + warp_ * kBytes), landed_(barriers[warp_]) {
-        if (lane_index() == 0) {
-            landed_.init(1);
+    __device__ Slot(char *all_slots, Barrier (*barriers)[kCount])
+        : warp_(uniform(warp_index())), data_(all_slots + warp_ * kBytes),
+          landed_(barriers[warp_]) {
+        if (lane_index() < kCount) {
+            landed_[lane_index()].init(1);
             fence_proxy_async();
         }
         __syncwarp();
     }
 
+    __device__ bool has_room() const { return fetched_ - multiplied_ < kCount; }
+
     __device__ int warp() const { return warp_; }
 
-    // Starts to fetch a step. The slot must have been multiplied since the last fetch.
+    // Starts to fetch a step. There must be room.
     __device__ void fetch(const aw_stream_product &product, const WeightTile &tile, int chunk) {
+        const unsigned slot = fetched_++ % kCount;
+        pass_scale_on();
         // Before the weights, behind which it would queue.
         if (kFormat == kFp8 && is_scaled(product)) {
             const bool second = lane_index() % 2;
-            scale_ = load_block_scale(
+            newest_scale_ = load_block_scale(
                 (second ? tile.sources[1] : tile.sources[0])->scales, tile.expert,
                 min(second ? tile.rows[1] : tile.rows[0], product.features - 1),
                 min(chunk + lane_index() / 2 % AW_STREAM_CHUNKS, product.chunks - 1));
@@ -74,19 +84,27 @@ template <typename T, Format kFormat, int kSlotBytes> class Slot {
         const bool records = kFormat == kInt4 && is_scaled(product);
         __syncwarp();
         if (elect_one()) {
-            landed_.arrive_expecting(
+            landed_[slot].arrive_expecting(
                 2 * product.step_chunks *
                 (records ? band_bytes<kInt4>(product.dtype) : band_bytes<kPlain>(product.dtype)));
 #pragma unroll
             for (int box = 0; box < 2; ++box) {
-                tma_load_4d(data_ + box * kBoxBytes, &tile.sources[box]->map, 0,
+                tma_load_4d(data_ + slot * kSlotBytes + box * box_bytes(records),
+                            &tile.sources[box]->map, 0,
                             records ? unsigned(tile.rows[box]) / AW_BAND_ROWS : tile.rows[box],
-                            chunk, tile.expert, landed_, kEvictFirst);
+                            chunk, tile.expert, landed_[slot], kEvictFirst);
             }
         }
     }
 
-    // Adds the fetched step, which covers `chunks` chunks from `chunk` on.
+    // Takes the place of a fetch once there is nothing left to fetch.
+    __device__ void fetch_nothing() {
+        ++fetched_;
+        pass_scale_on();
+    }
+
+    // Adds the oldest step, which covers `chunks` chunks from `chunk` on. There must be no room. It
+    // waits for the previous kernel itself, so that all the work before the inputs' loads is done.
     __device__ __forceinline__ void multiply(const aw_stream_product &product,
                                              const TokenRows &tokens, int chunk, int chunks,
                                              SlotSums &sums) {
@@ -95,11 +113,23 @@ template <typename T, Format kFormat, int kSlotBytes> class Slot {
         } else {
             multiply_plain(tokens, chunk, chunks, sums);
         }
-        parity_ ^= 1;
+        ++multiplied_;
     }
 
   private:
-    static constexpr int kBoxBytes = kBytes / 2;
+    static_assert(kCount <= 2, "two steps' scales are kept");
+
+    __device__ const char *oldest() const { return data_ + multiplied_ % kCount * kSlotBytes; }
+    __device__ static constexpr int box_bytes(bool records) {
+        return records ? kSlotBytes / 2 : kSlotBytes / 2 & -1024;
+    }
+    __device__ void wait() const { landed_[multiplied_ % kCount].wait(multiplied_ / kCount % 2); }
+
+    // The scales move up instead of being chosen by slot, which would wait for the newest load.
+    __device__ void pass_scale_on() { older_scale_ = newest_scale_.value(); }
+    __device__ float oldest_scale() const {
+        return kCount == 1 ? newest_scale_.value() : older_scale_;
+    }
 
     __device__ static bool is_scaled(const aw_stream_product &product) {
         return AW_IS_QUANTISED(product.dtype);
@@ -126,20 +156,21 @@ template <typename T, Format kFormat, int kSlotBytes> class Slot {
         const uint4 *own = reinterpret_cast<const uint4 *>(
             input + (chunk * AW_CHUNK_BYTES + lane_index() % 4 * 32));
         uint4 inputs[kChunks][2];
+        wait_for_previous_kernel();
 #pragma unroll
         for (int c = 0; c < kChunks; ++c) {
             inputs[c][0] = __ldca(own + c * 8);
             inputs[c][1] = __ldca(own + c * 8 + 1);
         }
-        landed_.wait(parity_);
+        wait();
         float other[4] = {}; // a second chain, since each mma waits for the one before
 #pragma unroll
         for (int c = 0; c < kChunks; ++c) {
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-                const char *from = own_bytes(data_, c, half);
-                const uint4 low = *reinterpret_cast<const uint4 *>(from);
-                const uint4 high = *reinterpret_cast<const uint4 *>(from + kBoxBytes);
+                const char *from = own_bytes(oldest(), c, half);
+                const uint4 low = load_16_bytes(from);
+                const uint4 high = load_16_bytes(from + box_bytes(false));
                 const uint4 in = inputs[c][half];
                 mma_m16n8k16<T>(sums, {low.x, high.x, low.y, high.y}, {in.x, in.y});
                 mma_m16n8k16<T>(other, {low.z, high.z, low.w, high.w}, {in.z, in.w});
@@ -155,7 +186,8 @@ template <typename T, Format kFormat, int kSlotBytes> class Slot {
     // lone token's, which is the usual case, and share their reach among several.
     __device__ static void warm(const char *input, int bytes) {
         constexpr int kSectorBytes = 32;
-        constexpr int kRounds = kBytes == AW_STREAM_INT4_SLOT_BYTES ? 2 : 1;
+        // Down, which has twice the warps, has half the bytes for each.
+        constexpr int kRounds = kBytes > AW_STREAM_SLOT_BYTES ? 2 : 1;
         __shared__ uint32_t unused[AW_STREAM_DOWN_WARPS * kLanes];
 #pragma unroll
         for (int round = 0; round < kRounds; ++round) {
@@ -171,23 +203,25 @@ template <typename T, Format kFormat, int kSlotBytes> class Slot {
                                                        int chunks, SlotSums &sums) {
         const bool scaled = is_scaled(product);
         const int input_bytes = (scaled ? AW_RECORD_COLUMNS : AW_CHUNK_COLUMNS) * sizeof(T);
-        warm(tokens.rows[0] + chunk * input_bytes, chunks * input_bytes);
+        wait_for_previous_kernel();
+        warm(tokens.rows[0] + chunk * input_bytes,
+             min(product.chunks - chunk, kCount * chunks) * input_bytes);
 #pragma unroll 1
         for (int first = 0; first < tokens.count; first += 8) {
             const char *input =
                 (first == 0 ? tokens.rows[0] : tokens.rows[1]) + chunk * input_bytes;
             float own[4] = {};
-            const auto add = [&](auto weights) {
-                add_chunks<T>(weights, data_, kBoxBytes, input, chunks, own,
-                              [&] { landed_.wait(parity_); });
+            const auto add = [&](auto weights, int apart) {
+                add_chunks<T>(weights, oldest(), apart, input, chunks, own, [&] { wait(); });
             };
             if (!scaled) {
-                add(PlainChunk());
+                add(PlainChunk(), box_bytes(false));
             } else if constexpr (kFormat == kFp8) {
-                add(Fp8Chunk<T>{{}, scale_.value()});
+                add(Fp8Chunk<T>{{}, oldest_scale()}, box_bytes(false));
             } else {
-                with_groups<kFormat>(product.dtype,
-                                     [&](auto groups) { add(Int4Chunk<T, groups.value>()); });
+                with_groups<kFormat>(product.dtype, [&](auto groups) {
+                    add(Int4Chunk<T, groups.value>(), box_bytes(true));
+                });
             }
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
@@ -197,11 +231,12 @@ template <typename T, Format kFormat, int kSlotBytes> class Slot {
         cp_async_wait_all();
     }
 
-    Fp8Scale scale_ = {}; // FP8: of box lane % 2 in chunk lane / 2
+    Fp8Scale newest_scale_ = {}; // of box lane % 2 in chunk lane / 2
+    float older_scale_ = 0.0F;
     int warp_;
     char *data_;
-    Barrier &landed_;
-    int parity_ = 0;
+    Barrier *landed_;
+    unsigned fetched_ = 0, multiplied_ = 0;
 };
 
 } // namespace aw

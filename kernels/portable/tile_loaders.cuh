@@ -98,9 +98,7 @@ struct Int4Stage {
     }
 
     // Records are aligned and whole.
-    __device__ static uint4 load_edge(const char *from, int, int) {
-        return *reinterpret_cast<const uint4 *>(from);
-    }
+    __device__ static uint4 load_edge(const char *from, int, int) { return load_16_bytes(from); }
 
     __device__ float number(int row, unsigned eights, unsigned rest) const {
         const unsigned unit = eights / AW_UNIT_COLUMNS;

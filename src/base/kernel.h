@@ -21,6 +21,7 @@ typedef struct aw_facts {
     int compute_capability; /* 90 for 9.0 */
     int shared_bytes;       /* the most that one block may ask for */
     int driver_version;     /* 13000 for 13.0 */
+    int bytes_per_cycle;    /* of memory at its peak, in a multiprocessor's cycle; 0 if unknown */
     bool hopper;            /* the Hopper kernels are loaded, and tensor maps can be encoded */
     bool corex;             /* an Iluvatar card, whose compute capability is not NVIDIA's */
     unsigned matrix_types;  /* bit 1 << dtype: the tile primitive may use the matrix instruction */

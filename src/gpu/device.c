@@ -1,5 +1,6 @@
 #include "gpu/device.h"
 
+#include "base/sizes.h"
 #include "base/status.h"
 #include "gpu/card_check.h"
 #include "gpu/graph.h"
@@ -25,6 +26,12 @@ static aw_status choose_device(aw_gpu *gpu, int index) {
     gpu->facts.kind = AW_DEVICE_GPU;
     gpu->facts.index = index;
     return aw_driver_check(driver, driver->device_at(&gpu->device, index), "find GPU %d", index);
+}
+
+static int attribute_or_zero(const aw_gpu *gpu, unsigned attribute) {
+    int value = 0;
+    return gpu->driver.device_attribute(&value, attribute, gpu->device) == AW_CUDA_SUCCESS ? value
+                                                                                           : 0;
 }
 
 static aw_status read_attributes(aw_gpu *gpu) {
@@ -59,12 +66,14 @@ static aw_status read_attributes(aw_gpu *gpu) {
     }
 
     /* Not every card has more shared memory to opt in to. */
-    int opt_in = 0;
-    const aw_cu_result result = driver->device_attribute(
-        &opt_in, AW_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, gpu->device);
-    if (result == AW_CUDA_SUCCESS && opt_in > facts->shared_bytes) {
-        facts->shared_bytes = opt_in;
-    }
+    const int opt_in =
+        attribute_or_zero(gpu, AW_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    facts->shared_bytes = (int)aw_max(facts->shared_bytes, opt_in);
+    /* The bus moves its bits twice in each of its own cycles. */
+    const int64_t kilobytes_a_second =
+        (int64_t)attribute_or_zero(gpu, AW_CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
+        attribute_or_zero(gpu, AW_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 4;
+    facts->bytes_per_cycle = gpu->clock_khz > 0 ? (int)(kilobytes_a_second / gpu->clock_khz) : 0;
     return AW_OK;
 }
 

@@ -4,7 +4,7 @@
 #include "base/status.h"
 #include "gpu/cost.h"
 #include "gpu/rows.h"
-#include "gpu/stream_launch.h"
+#include "gpu/stream_timing.h"
 
 #include <math.h>
 
@@ -43,6 +43,15 @@ static double stream_cost(const aw_facts *facts, const aw_problem *problem) {
                       rounds * (many ? 1.6 : 1.05));
 }
 
+/* As few as need no more rounds, so that they end together: see stream_timing.c. Unpacking needs
+ * most of the SMs, which two rounds might not leave. */
+static int64_t even_blocks(const aw_facts *facts, const aw_streamer *kernel, int64_t tiles) {
+    const int64_t teams = AW_STREAM_WARPS / kernel->team_warps;
+    const int64_t rounds = aw_ceil_div(tiles, teams * facts->processors);
+    return rounds > (teams == 1 ? 1 : 2) ? aw_ceil_div(tiles, teams * rounds)
+                                         : aw_stream_blocks(facts, tiles);
+}
+
 static aw_status stream_launch(void *gpu, const aw_problem *problem, void *workspace,
                                aw_stream stream) {
     (void)workspace;
@@ -54,15 +63,14 @@ static aw_status stream_launch(void *gpu, const aw_problem *problem, void *works
     const int64_t tiles = aw_ceil_div(p.n, AW_STREAM_ROWS);
     const aw_streamer kernel = aw_splitting_streamer(aw_gpu_facts(gpu), AW_ENTRY_stream_linear_bf16,
                                                      problem->dtype, p.w.dtype, tiles);
-    /* Reading early spares a small layer its latency. A large one's reads only slow the end of the
-     * kernel before it. */
-    const double slots_bytes =
-        (double)aw_gpu_facts(gpu)->processors * AW_STREAM_WARPS * kernel.slot_bytes;
-    args.early_weights =
-        aw_has_constant_weights(problem, &p) && aw_product_bytes(&p) < 1.6 * slots_bytes;
     AW_TRY(
         aw_stream_describe(gpu, &kernel, aw_batch_of(p.x, p.m).first, weights, args.y, 0, &args));
-    return aw_stream_launch(gpu, &kernel, tiles, AW_STREAM_WARPS, AW_SPLIT_PARTIALS, &args, stream);
+    const int64_t blocks = even_blocks(aw_gpu_facts(gpu), &kernel, tiles);
+    /* A second eight rows of x would queue behind the early reads. */
+    const bool early = aw_has_constant_weights(problem, &p) && p.m <= AW_STREAM_TOKENS / 2;
+    args.timing = aw_linear_timing(aw_gpu_facts(gpu), &kernel, &args, blocks, early);
+    return aw_stream_launch(gpu, &kernel, blocks, AW_STREAM_WARPS, aw_split_partials(p.m), &args,
+                            stream);
 }
 
 const aw_kernel aw_gemv_sm90_stream = {.name = "gemv_sm90_stream",

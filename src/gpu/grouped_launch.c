@@ -21,6 +21,16 @@ const aw_geometry *aw_geometry_for(aw_breadth breadth, aw_dtype weights) {
     return &(AW_IS_INT4(weights) ? int4 : weights == AW_F8_E4M3 ? fp8 : plain)[breadth];
 }
 
+double aw_grouped_cost(const aw_facts *facts, const aw_problem *problem, aw_breadth breadth) {
+    const aw_dtype format = aw_weight_dtype(problem);
+    /* A shared expert in another format takes a launch of its own, which few blocks have work in.
+     */
+    const bool apart =
+        problem->shared_width > 0 && problem->shared_gate_proj.dtype != (int32_t)format;
+    return aw_cost_of_tiles(facts, problem, &aw_geometry_for(breadth, format)->rates) +
+           (apart ? 10 : 0);
+}
+
 static int box_rows(const aw_geometry *shape) { return shape->consumers * AW_CONSUMER_ROWS / 2; }
 
 aw_status aw_encode_grouped(aw_gpu *gpu, const aw_geometry *shape, aw_stack weights,

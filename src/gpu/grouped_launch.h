@@ -29,6 +29,8 @@ aw_status aw_describe_grouped(aw_gpu *gpu, const aw_geometry *shape, aw_grouped_
 aw_status aw_launch_grouped(aw_gpu *gpu, const aw_geometry *shape, aw_dtype dtype,
                             const aw_grouped_args *args, aw_stream stream);
 
+double aw_grouped_cost(const aw_facts *facts, const aw_problem *problem, aw_breadth breadth);
+
 /* A family's two rows: a narrow one for where reading the weights is the limit, and a wide one for
  * prefill. Its functions for the workspace and the launch take the breadth after the problem. */
 #define AW_GROUPED_ROWS(family, ...)                                                               \
@@ -37,8 +39,7 @@ aw_status aw_launch_grouped(aw_gpu *gpu, const aw_geometry *shape, aw_dtype dtyp
 
 #define AW_GROUPED_ROW(row, breadth, operations, refuse, size_workspace, launch_row)               \
     static double row##_cost(const aw_facts *facts, const aw_problem *problem) {                   \
-        return aw_cost_of_tiles(facts, problem,                                                    \
-                                &aw_geometry_for(breadth, aw_weight_dtype(problem))->rates);       \
+        return aw_grouped_cost(facts, problem, breadth);                                           \
     }                                                                                              \
     static int64_t row##_workspace(const aw_facts *facts, const aw_problem *problem) {             \
         (void)facts;                                                                               \

@@ -4,14 +4,14 @@
 #include "gpu/cost.h"
 #include "gpu/moe_steps.h"
 #include "gpu/rows.h"
-#include "gpu/stream_launch.h"
+#include "gpu/stream_timing.h"
 
 #include <math.h>
 
 enum {
     SM_SHARED_BYTES = 228 * 1024,
-    DRIVER_BYTES = 1024, /* that it keeps for each block */
-    LEAD_ROUNDS = 3,
+    DRIVER_BYTES = 1024,             /* that it keeps for each block */
+    MOST_PREFETCHED_BYTES = 4 << 20, /* about what memory has time for */
     MOST_PARTS = 2 * AW_STREAM_WARPS,
     /* Beyond this, a routing kernel is quicker than each block routing for itself. */
     SELF_ROUTED_TOKENS = 2 * AW_STREAM_WARPS
@@ -33,8 +33,10 @@ static aw_status launch_router(const aw_moe_call *call, aw_stream_args *args) {
                               problem->dtype, tiles);
     AW_TRY(aw_stream_describe(call->gpu, &kernel, x, router, call->logits, 0, args));
     AW_TRY(aw_stream_describe(call->gpu, &kernel, x, gate, args->gate_logits, 1, args));
-    return aw_stream_launch(call->gpu, &kernel, tiles, AW_STREAM_WARPS, AW_SPLIT_PARTIALS, args,
-                            call->stream);
+    args->timing =
+        aw_linear_timing(aw_gpu_facts(call->gpu), &kernel, args, tiles, problem->constant_weights);
+    return aw_stream_launch(call->gpu, &kernel, tiles, AW_STREAM_WARPS,
+                            aw_split_partials(problem->tokens), args, call->stream);
 }
 
 static int64_t most_gate_up_tiles(const aw_problem *problem) {
@@ -55,29 +57,42 @@ static aw_streamer gate_up_streamer(const aw_facts *facts, const aw_problem *pro
     return kernel;
 }
 
+/* A route that repeats an expert takes a token's place in the pass. The plan's scratch needs less.
+ */
+static int64_t gate_up_partials(const aw_problem *problem) {
+    return aw_split_partials(problem->tokens * problem->top_k);
+}
+
+static void choose_prefetch(const aw_problem *problem, aw_stream_args *args) {
+    const aw_stack down = aw_stack_of_projection(problem, AW_SHARED_DOWN_PROJ);
+    const bool unbroken = AW_IS_INT4(down.view.dtype) || down.view.row_stride == down.columns;
+    if (down.rows > 0 && unbroken) {
+        const double bytes =
+            (double)(down.rows * down.columns) * aw_bytes_per_weight(down.view.dtype);
+        args->prefetched = down.view.data;
+        args->prefetched_bytes = (int32_t)fmin(bytes, MOST_PREFETCHED_BYTES);
+    }
+}
+
 static aw_status launch_gate_up(const aw_moe_call *call, const aw_streamer *kernel,
                                 aw_stream_args *args) {
     static const aw_projection sources[] = {AW_GATE_PROJ, AW_SHARED_GATE_PROJ, AW_UP_PROJ,
                                             AW_SHARED_UP_PROJ};
     const aw_problem *problem = call->problem;
-    /* Down's first reads do most good in the last rounds, and it needs a few to work out its plan.
-     */
-    const bool many_rounds =
-        most_gate_up_tiles(problem) > (int64_t)LEAD_ROUNDS * aw_gpu_facts(call->gpu)->processors;
-    const bool quick_plan = problem->tokens <= AW_STREAM_WARPS;
-    args->lead_rounds =
-        many_rounds && quick_plan && !aw_has_quantised_weights(problem) ? LEAD_ROUNDS : 0;
+    const aw_facts *facts = aw_gpu_facts(call->gpu);
     for (int i = 0; i < 4; i++) {
         AW_TRY(aw_stream_describe(call->gpu, kernel, aw_view_of(&problem->x),
                                   aw_stack_of_projection(problem, sources[i]),
                                   i % 2 ? call->shared_activations : call->activations, i, args));
     }
-    return aw_stream_launch(call->gpu, kernel, most_gate_up_tiles(problem), AW_STREAM_WARPS,
-                            AW_SPLIT_PARTIALS, args, call->stream);
+    choose_prefetch(problem, args);
+    args->timing = aw_gate_up_timing(facts, problem, kernel, args);
+    return aw_stream_launch(call->gpu, kernel, aw_stream_blocks(facts, most_gate_up_tiles(problem)),
+                            AW_STREAM_WARPS, gate_up_partials(problem), args, call->stream);
 }
 
-/* Parts keep all warps busy when there are few experts, but need no more partial sums than gate-up
- * has. Returns their number. */
+/* Parts keep all warps busy when there are few experts, within the partial sums of a whole pass.
+ * Returns their number. */
 static int64_t split_down(const aw_problem *problem, aw_stream_product products[2]) {
     for (int32_t part_steps = 1;; part_steps *= 2) {
         int32_t most_parts = 0;
@@ -89,7 +104,8 @@ static int64_t split_down(const aw_problem *problem, aw_stream_product products[
         }
         const int64_t partials =
             problem->tokens * (problem->top_k * products[0].parts + products[1].parts);
-        if (most_parts == 1 || (most_parts <= MOST_PARTS && partials <= AW_SPLIT_PARTIALS)) {
+        if (most_parts == 1 ||
+            (most_parts <= MOST_PARTS && partials <= aw_split_partials(AW_STREAM_TOKENS))) {
             return partials;
         }
     }
@@ -108,11 +124,19 @@ static aw_status launch_down(const aw_moe_call *call, const aw_streamer *gate_up
     /* As many warps as have work and fit beside a block of gate-up. */
     const int static_bytes = AW_IS_QUANTISED(problem->down.dtype) ? AW_STREAM_SCALED_STATIC_BYTES
                                                                   : AW_STREAM_STATIC_BYTES;
-    const int room = SM_SHARED_BYTES - 2 * (static_bytes + DRIVER_BYTES) -
-                     aw_stream_shared_bytes(gate_up, AW_STREAM_WARPS, AW_SPLIT_PARTIALS + partials);
-    const int64_t warps = aw_min(aw_min(room / kernel.slot_bytes, partials), AW_STREAM_DOWN_WARPS);
-    return aw_stream_launch(call->gpu, &kernel, problem->hidden / AW_STREAM_ROWS,
-                            aw_max(warps, AW_STREAM_WARPS), partials, args, call->stream);
+    const int room =
+        SM_SHARED_BYTES - 2 * (static_bytes + DRIVER_BYTES) -
+        aw_stream_shared_bytes(gate_up, AW_STREAM_WARPS, gate_up_partials(problem) + partials);
+    const int most_warps =
+        AW_IS_INT4(problem->down.dtype) ? AW_STREAM_INT4_DOWN_WARPS : AW_STREAM_DOWN_WARPS;
+    const int64_t warps =
+        aw_max(aw_min(aw_min(room / kernel.slot_bytes, partials), most_warps), AW_STREAM_WARPS);
+    const aw_facts *facts = aw_gpu_facts(call->gpu);
+    const int64_t blocks = aw_stream_blocks(facts, problem->hidden / AW_STREAM_ROWS);
+    args->timing = aw_down_timing(facts, problem, args, blocks, warps);
+    const int64_t scratch = args->logits.data ? AW_STREAM_SCRATCH_PARTIALS * problem->tokens : 0;
+    return aw_stream_launch(call->gpu, &kernel, blocks, warps, aw_max(partials, scratch), args,
+                            call->stream);
 }
 
 static aw_status stream_launch(void *gpu, const aw_problem *problem, void *workspace,
@@ -120,8 +144,7 @@ static aw_status stream_launch(void *gpu, const aw_problem *problem, void *works
     const aw_moe_call call = aw_decode_begin(gpu, problem, workspace, stream);
     aw_stream_args args = {.routes = aw_routes_of(problem),
                            .y = aw_view_of(&problem->y),
-                           .renormalize = problem->renormalize,
-                           .early_weights = problem->constant_weights};
+                           .renormalize = problem->renormalize};
     if (problem->op == AW_OP_MOE) {
         if (call.gate_logits) {
             args.gate_logits = aw_dense_view((char *)call.gate_logits, AW_F32, 1);

@@ -11,11 +11,20 @@ static int64_t slot_chunks(int slot_bytes, aw_dtype weights) {
     return slot_bytes / 2 / AW_BAND_BYTES(AW_IS_INT4(weights) ? AW_INT4_G32 : weights);
 }
 
+static aw_streamer streamer_of(aw_entry bf16, aw_dtype dtype, aw_dtype format, int scaled_slots,
+                               int scaled_cuts) {
+    const bool scaled = AW_IS_QUANTISED(format);
+    const int whole = AW_IS_INT4(format) ? AW_STREAM_INT4_SLOT_BYTES : AW_STREAM_SLOT_BYTES;
+    return (aw_streamer){aw_hopper_entry(bf16, format, dtype), scaled ? scaled_slots : 1,
+                         scaled ? whole / scaled_cuts : whole, 1};
+}
+
 aw_streamer aw_splitting_streamer(const aw_facts *facts, aw_entry bf16, aw_dtype dtype,
                                   aw_dtype format, int64_t tiles) {
-    aw_streamer kernel = {aw_hopper_entry(bf16, format, dtype),
-                          AW_IS_INT4(format) ? AW_STREAM_INT4_SLOT_BYTES : AW_STREAM_SLOT_BYTES,
-                          AW_STREAM_WARPS};
+    aw_streamer kernel = bf16 == AW_ENTRY_stream_linear_bf16
+                             ? streamer_of(bf16, dtype, format, AW_SCALED_LINEAR_SLOTS)
+                             : streamer_of(bf16, dtype, format, AW_SCALED_GATE_UP_SLOTS);
+    kernel.team_warps = AW_STREAM_WARPS;
     /* A tile has a fixed cost for each warp, so teams are as small as still leaves all busy. */
     while (AW_IS_QUANTISED(format) && kernel.team_warps > 1 &&
            tiles * kernel.team_warps > (int64_t)facts->processors * AW_STREAM_WARPS) {
@@ -25,10 +34,11 @@ aw_streamer aw_splitting_streamer(const aw_facts *facts, aw_entry bf16, aw_dtype
 }
 
 aw_streamer aw_down_streamer(aw_dtype dtype, aw_dtype weights) {
-    const int slot_bytes = AW_IS_INT4(weights)     ? AW_STREAM_INT4_DOWN_SLOT_BYTES
-                           : weights == AW_F8_E4M3 ? AW_STREAM_FP8_DOWN_SLOT_BYTES
-                                                   : AW_STREAM_SLOT_BYTES;
-    return (aw_streamer){aw_hopper_entry(AW_ENTRY_stream_down_bf16, weights, dtype), slot_bytes, 1};
+    return streamer_of(AW_ENTRY_stream_down_bf16, dtype, weights, AW_SCALED_DOWN_SLOTS);
+}
+
+int64_t aw_split_partials(int64_t tokens) {
+    return AW_STREAM_WARPS * aw_min(tokens, AW_STREAM_TOKENS);
 }
 
 aw_status aw_stream_describe(aw_gpu *gpu, const aw_streamer *kernel, aw_view input,
@@ -65,15 +75,19 @@ aw_status aw_stream_describe(aw_gpu *gpu, const aw_streamer *kernel, aw_view inp
     return aw_gpu_encode_tma(gpu, &cut, &args->weights[source].map);
 }
 
-int aw_stream_shared_bytes(const aw_streamer *kernel, int64_t warps, int64_t partials) {
-    return (int)(warps * kernel->slot_bytes + partials * AW_STREAM_PARTIAL_BYTES);
+int64_t aw_stream_blocks(const aw_facts *facts, int64_t tiles) {
+    return aw_min(tiles, facts->processors);
 }
 
-aw_status aw_stream_launch(aw_gpu *gpu, const aw_streamer *kernel, int64_t tiles, int64_t warps,
+int aw_stream_shared_bytes(const aw_streamer *kernel, int64_t warps, int64_t partials) {
+    return (int)(warps * kernel->slots * kernel->slot_bytes + partials * AW_STREAM_PARTIAL_BYTES);
+}
+
+aw_status aw_stream_launch(aw_gpu *gpu, const aw_streamer *kernel, int64_t blocks, int64_t warps,
                            int64_t partials, aw_stream_args *args, aw_stream stream) {
     args->team_warps = kernel->team_warps;
     const aw_launch launch = {.entry = kernel->entry,
-                              .blocks = aw_min(tiles, aw_gpu_facts(gpu)->processors),
+                              .blocks = blocks,
                               .threads = (int)warps * 32,
                               .shared_bytes = aw_stream_shared_bytes(kernel, warps, partials),
                               .overlap = true};

@@ -4,20 +4,21 @@
 
 #include "gpu/hopper.h"
 
-/* The partial sums of every kernel but down. */
-enum { AW_SPLIT_PARTIALS = AW_STREAM_WARPS * AW_STREAM_TOKENS };
-
-/* A kernel for some format, and how many of its warps share a tile's sum. */
+/* A kernel for some format. */
 typedef struct aw_streamer {
     aw_entry entry;
+    int slots; /* of a warp */
     int slot_bytes;
-    int team_warps;
+    int team_warps; /* that share a tile's sum */
 } aw_streamer;
 
 /* Any kernel but down, for this many tiles of weights in a format. */
 aw_streamer aw_splitting_streamer(const aw_facts *facts, aw_entry bf16, aw_dtype dtype,
                                   aw_dtype format, int64_t tiles);
 aw_streamer aw_down_streamer(aw_dtype dtype, aw_dtype weights);
+
+/* The partial sums of any kernel but down, where a pass can have this many tokens. */
+int64_t aw_split_partials(int64_t tokens);
 
 /* The columns that a sum must be a multiple of. */
 int aw_stream_chunk_columns(aw_dtype weights);
@@ -26,9 +27,12 @@ int aw_stream_chunk_columns(aw_dtype weights);
 aw_status aw_stream_describe(aw_gpu *gpu, const aw_streamer *kernel, aw_view input,
                              aw_stack weights, aw_view output, int source, aw_stream_args *args);
 
+/* Of a kernel whose blocks take tiles in turn. */
+int64_t aw_stream_blocks(const aw_facts *facts, int64_t tiles);
+
 int aw_stream_shared_bytes(const aw_streamer *kernel, int64_t warps, int64_t partials);
 
-aw_status aw_stream_launch(aw_gpu *gpu, const aw_streamer *kernel, int64_t tiles, int64_t warps,
+aw_status aw_stream_launch(aw_gpu *gpu, const aw_streamer *kernel, int64_t blocks, int64_t warps,
                            int64_t partials, aw_stream_args *args, aw_stream stream);
 
 #endif

@@ -15,6 +15,7 @@ const aw_facts recorded_h100 = {
     .matrix_types = 1U << AW_BF16 | 1U << AW_F16,
     .shared_bytes = 227 * 1024,
     .driver_version = 13000,
+    .bytes_per_cycle = 1693,
     .hopper = true,
 };
 

@@ -1,0 +1,77 @@
+/* When the streaming kernels start to read. It is a function of facts and shapes alone, so it is
+ * tested on an H100's recorded facts, without the device. */
+#include "support/testing.h"
+#include "support/trial.h"
+
+#include "gpu/stream_timing.h"
+
+/* N x 2048 in bf16. */
+static aw_stream_args layer(int32_t features) {
+    return (aw_stream_args){
+        .products = {
+            {.features = features, .dtype = AW_BF16, .chunks = 32, .step_chunks = 4, .parts = 2}}};
+}
+
+static aw_stream_timing linear(const aw_facts *facts, int32_t features, bool constant) {
+    const aw_streamer kernel = aw_splitting_streamer(facts, AW_ENTRY_stream_linear_bf16, AW_BF16,
+                                                     AW_BF16, features / AW_STREAM_ROWS);
+    const aw_stream_args args = layer(features);
+    return aw_linear_timing(facts, &kernel, &args, facts->processors, constant);
+}
+
+static aw_stream_timing down(int64_t tokens, int64_t warps) {
+    const aw_problem problem = {.tokens = tokens,
+                                .hidden = 2048,
+                                .width = 512,
+                                .experts = 256,
+                                .global_experts = 256,
+                                .top_k = 8,
+                                .gate_up.dtype = AW_BF16};
+    const aw_stream_args args = layer(2048);
+    return aw_down_timing(&recorded_h100, &problem, &args, 2048 / AW_STREAM_ROWS, warps);
+}
+
+static void only_constant_weights_are_read_early(void **state) {
+    (void)state;
+    for (int32_t features = 16; features <= 1 << 20; features *= 4) {
+        assert_int_equal(linear(&recorded_h100, features, false).early_warps, 0);
+        assert_true(linear(&recorded_h100, features, true).early_warps > 0);
+    }
+}
+
+static void warps_start_at_the_pace_of_memory(void **state) {
+    (void)state;
+    aw_facts facts = recorded_h100;
+    const int gap = 132 * 8192 / recorded_h100.bytes_per_cycle;
+    assert_int_equal(linear(&facts, 12288, true).early_gap, gap);
+    facts.bytes_per_cycle *= 2;
+    assert_int_equal(linear(&facts, 12288, true).early_gap, gap / 2);
+    facts.bytes_per_cycle = 0; /* a driver that does not say */
+    assert_in_range(linear(&facts, 12288, true).early_gap, gap - gap / 20, gap + gap / 20);
+}
+
+static void a_long_kernel_lets_the_next_start_at_once(void **state) {
+    (void)state;
+    assert_false(linear(&recorded_h100, 12288, true).lead_at_once);
+    assert_true(linear(&recorded_h100, 248320, true).lead_at_once);
+    assert_false(down(2, AW_STREAM_DOWN_WARPS).lead_at_once);
+    assert_true(down(16, AW_STREAM_DOWN_WARPS).lead_at_once);
+}
+
+/* Its last warp tells the others that gate-up has ended. */
+static void down_keeps_a_late_warp(void **state) {
+    (void)state;
+    for (int warps = AW_STREAM_WARPS; warps <= AW_STREAM_DOWN_WARPS; warps++) {
+        assert_in_range(down(1, warps).early_warps, 1, warps - 1);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(only_constant_weights_are_read_early),
+        cmocka_unit_test(warps_start_at_the_pace_of_memory),
+        cmocka_unit_test(a_long_kernel_lets_the_next_start_at_once),
+        cmocka_unit_test(down_keeps_a_late_warp),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL) != 0;
+}
