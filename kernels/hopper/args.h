@@ -76,8 +76,8 @@ typedef struct aw_stream_timing {
     int32_t late_delay, late_gap;
     int32_t routed_gap; /* gate-up: the same, once it has its plan */
     int32_t hold;       /* down: from its start until the first early warp's turn, at most */
-    /* The next kernel may start so many rounds of tiles, and in that round chunks, before the end.
-     */
+    /* The next kernel may start so many rounds of tiles before the end, and within that round so
+     * many chunks. */
     int32_t lead_rounds, lead_chunks;
     int32_t lead_at_once; /* or right after the wait. Otherwise down lets it after its first sums */
 } aw_stream_timing;

@@ -23,8 +23,7 @@ const aw_geometry *aw_geometry_for(aw_breadth breadth, aw_dtype weights) {
 
 double aw_grouped_cost(const aw_facts *facts, const aw_problem *problem, aw_breadth breadth) {
     const aw_dtype format = aw_weight_dtype(problem);
-    /* A shared expert in another format takes a launch of its own, which few blocks have work in.
-     */
+    /* A shared expert in another format takes a launch of its own, with work for few blocks. */
     const bool apart =
         problem->shared_width > 0 && problem->shared_gate_proj.dtype != (int32_t)format;
     return aw_cost_of_tiles(facts, problem, &aw_geometry_for(breadth, format)->rates) +

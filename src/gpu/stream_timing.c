@@ -7,8 +7,7 @@
  * SM takes two of the next one's blocks, which then runs up to a fifth slower. The blocks of a long
  * kernel drift too far apart for that, so it lets the next start at once.
  *
- * The constants were fitted together on an H100, over the layers of a decoded token in each format.
- */
+ * The constants were fitted together on an H100, over a decoded token's layers in each format. */
 #include "gpu/stream_timing.h"
 
 #include "base/sizes.h"
