@@ -39,6 +39,12 @@ typedef struct aw_batch {
     int32_t pointers;
 } aw_batch;
 
+/* A matrix for each expert, in any format. */
+typedef struct aw_weight_stack {
+    aw_batch matrices;
+    aw_scales scales;
+} aw_weight_stack;
+
 /* y = activation(alpha sum + beta y + bias) */
 typedef struct aw_epilogue {
     aw_view bias;

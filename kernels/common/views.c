@@ -31,6 +31,10 @@ aw_view aw_view_of(const aw_tensor *tensor) {
 
 aw_view aw_first_of(const aw_weight *weight) { return aw_batch_of(weight->view, 0).first; }
 
+aw_weight_stack aw_stack_of(const aw_weight *weight) {
+    return (aw_weight_stack){aw_batch_of(weight->view, 0), weight->view.scales};
+}
+
 aw_matrices_view aw_transposed_view(aw_matrices_view view) {
     const int64_t row_stride = view.row_stride;
     view.row_stride = view.column_stride;

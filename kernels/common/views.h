@@ -10,6 +10,7 @@
 /* A tensor's last two dimensions; a vector is one row. */
 aw_view aw_view_of(const aw_tensor *tensor);
 aw_view aw_first_of(const aw_weight *weight);
+aw_weight_stack aw_stack_of(const aw_weight *weight);
 aw_view aw_dense_view(char *data, aw_dtype dtype, int64_t columns);
 
 /* A batch of matrices with this many rows each. */

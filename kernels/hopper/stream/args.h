@@ -33,6 +33,10 @@ enum {
     AW_STREAM_MAX_EXPERTS = 1024
 };
 
+/* What K must be a multiple of. */
+#define AW_STREAM_CHUNK_COLUMNS(format)                                                            \
+    (AW_IS_QUANTISED(format) ? (int)AW_RECORD_COLUMNS : (int)AW_CHUNK_COLUMNS)
+
 /* Quantised weights take longer to multiply, so some kernels cut a stage into shorter ones. These
  * are how many each warp has, and into how many a whole stage is cut. */
 #define AW_SCALED_LINEAR_STAGES 2, 2
@@ -87,6 +91,9 @@ typedef struct aw_stream_args {
      */
     aw_gating gatings[2]; /* by product */
     aw_floats down_bias;
+    /* fp16 only, by product: the activations again in fp32, and down's weights. */
+    aw_rows wide_activations[2];
+    aw_weight_stack downs[2];
 } aw_stream_args;
 
 #endif

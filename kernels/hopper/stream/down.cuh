@@ -2,7 +2,7 @@
 // ends with each token's weighted sum, so no route's output reaches memory.
 #pragma once
 
-#include "hopper/stream/pass.cuh"
+#include "hopper/stream/overflow.cuh"
 
 namespace aw {
 
@@ -129,8 +129,10 @@ template <typename Pipeline, bool kAny> struct Down {
         });
     }
 
-    // Half a warp sums a token's routes, and the other half its shared expert's parts.
-    __device__ void store(int first_column) const {
+    // Half a warp sums a token's routes, and the other half its shared expert's parts. Returns
+    // whether this lane's sums were finite.
+    __device__ bool store(int first_column) const {
+        bool finite = true;
         const int column = lane_index() % AW_STREAM_TILE_N;
         const int product = lane_index() / AW_STREAM_TILE_N;
         const int count =
@@ -153,7 +155,9 @@ template <typename Pipeline, bool kAny> struct Down {
             if (product == 0) {
                 *element<T>(args.y, token, first_column + column) = from_float<T>(total);
             }
+            finite = finite && is_finite(total);
         }
+        return finite;
     }
 };
 
@@ -226,6 +230,7 @@ __device__ void stream_down(const aw_stream_args &args) {
         pdl_launch_dependents();
     }
 
+    bool finite = true;
 #pragma unroll 1
     for (; column < args.products[0].n; column += gridDim.x * AW_STREAM_TILE_N) {
 #pragma unroll 1
@@ -245,8 +250,16 @@ __device__ void stream_down(const aw_stream_args &args) {
         pdl_wait();
         pdl_launch_dependents();
         __syncthreads();
-        down.store(column);
+        finite &= down.store(column);
         __syncthreads();
+    }
+    if constexpr (kOverflows<typename Pipeline::Type>) {
+        if (!__all_sync(~0U, finite)) {
+#pragma unroll 1
+            for (int token = pipeline.warp(); token < args.routes.tokens; token += warps) {
+                WideToken{args, plan, weighting.routed, weighting.shared[token], token}.mend();
+            }
+        }
     }
 }
 

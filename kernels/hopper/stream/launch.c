@@ -3,10 +3,6 @@
 #include "core/sizes.h"
 #include "portable/norm/launch.h"
 
-int aw_stream_chunk_columns(aw_dtype weights) {
-    return AW_IS_QUANTISED(weights) ? AW_RECORD_COLUMNS : AW_CHUNK_COLUMNS;
-}
-
 /* The most that a warp fetches at a time. */
 static int64_t most_stage_chunks(int stage_bytes, aw_dtype weights) {
     return stage_bytes / 2 / AW_ROW_TILE_BYTES(AW_IS_INT4(weights) ? AW_INT4_G32 : weights);
@@ -50,7 +46,7 @@ aw_status aw_stream_describe(aw_gpu *gpu, const aw_stream_config *config, aw_vie
         return AW_OK;
     }
     const aw_dtype format = weights.view.dtype;
-    const int64_t chunks = weights.columns / aw_stream_chunk_columns(format);
+    const int64_t chunks = weights.columns / AW_STREAM_CHUNK_COLUMNS(format);
     const int64_t step = aw_min(aw_ceil_div(chunks, config->split_k),
                                 most_stage_chunks(config->stage_bytes, format));
     *product = (aw_stream_product){.input = aw_rows_of(input),

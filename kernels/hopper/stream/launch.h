@@ -22,9 +22,6 @@ aw_stream_config aw_down_config(aw_entry bf16, aw_dtype dtype, aw_dtype weights)
 /* The partial sums of any kernel but down, where a pass can have this many tokens. */
 int64_t aw_split_k_partials(int64_t tokens);
 
-/* What K must be a multiple of. */
-int aw_stream_chunk_columns(aw_dtype weights);
-
 /* Fills args->weights[source], and the product that it belongs to. Absent weights leave zeros. */
 aw_status aw_stream_describe(aw_gpu *gpu, const aw_stream_config *config, aw_view input,
                              aw_weight weights, aw_view output, int source, aw_stream_args *args);

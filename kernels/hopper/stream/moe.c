@@ -102,6 +102,8 @@ static aw_status launch_gate_up(const aw_moe_call *call, const aw_stream_config 
     }
     args->gatings[0] = problem->routed.gating;
     args->gatings[1] = problem->shared.gating;
+    args->wide_activations[0] = aw_rows_of(call->wide_activations);
+    args->wide_activations[1] = aw_rows_of(call->wide_shared_activations);
     choose_prefetch(problem, args);
     args->pacing = aw_gate_up_pacing(props, problem, config, args);
     return aw_stream_launch(call->gpu, config, aw_stream_blocks(props, most_gate_up_tiles(problem)),
@@ -132,6 +134,8 @@ static aw_status launch_down(const aw_moe_call *call, const aw_stream_config *ga
                              aw_stream_args *args) {
     const aw_problem *problem = call->problem;
     args->down_bias = problem->routed.down_bias;
+    args->downs[0] = aw_stack_of(&problem->routed.down);
+    args->downs[1] = aw_stack_of(&problem->shared.down);
     args->routes = aw_summed_routes(problem, args->routes);
     const bool plain = !args->down_bias.data && !problem->routed.gating.weight_on_input;
     const aw_stream_config config =
@@ -163,7 +167,7 @@ static aw_status launch_down(const aw_moe_call *call, const aw_stream_config *ga
 
 static aw_status stream_launch(void *gpu, const aw_problem *problem, void *workspace,
                                aw_stream stream) {
-    const aw_moe_call call = aw_decode_begin(gpu, problem, workspace, stream);
+    const aw_moe_call call = aw_decode_begin(gpu, problem, AW_MENDS_IN_DOWN, workspace, stream);
     aw_stream_args args = {.routes = aw_routes_of(problem),
                            .y = call.result,
                            .renormalize = problem->router.scoring.renormalize};
@@ -183,8 +187,12 @@ static aw_status stream_launch(void *gpu, const aw_problem *problem, void *works
     }
     const aw_stream_config gate_up = gate_up_config(aw_gpu_props(gpu), problem);
     AW_TRY(launch_gate_up(&call, &gate_up, &args));
-    AW_TRY(launch_down(&call, &gate_up, &args));
-    return aw_moe_end(&call, args.logits);
+    return launch_down(&call, &gate_up, &args);
+}
+
+static int64_t stream_workspace(const aw_device_props *props, const aw_problem *problem) {
+    (void)props;
+    return aw_decode_workspace(problem, AW_MENDS_IN_DOWN);
 }
 
 static bool stream_fuses_norm(const aw_problem *problem, const aw_norm_desc *norm) {
@@ -197,8 +205,8 @@ static const char *stream_refusal(const aw_device_props *props, const aw_problem
     if (reason) {
         return reason;
     }
-    const int routed = aw_stream_chunk_columns(aw_weight_dtype(problem));
-    const int shared = aw_stream_chunk_columns(problem->shared.down.view.dtype);
+    const int routed = AW_STREAM_CHUNK_COLUMNS(aw_weight_dtype(problem));
+    const int shared = AW_STREAM_CHUNK_COLUMNS(problem->shared.down.view.dtype);
     if ((problem->hidden | problem->width) % routed != 0 || problem->shared_width % shared != 0) {
         return "the hidden size or an expert's width is not a multiple of 64, or of 128 if "
                "quantised";
@@ -236,7 +244,7 @@ const aw_kernel aw_moe_sm90_stream = {
              .k = AW_STREAM_CHUNKS * AW_CHUNK_COLUMNS},
     .refusal = stream_refusal,
     .cost = stream_cost,
-    .workspace_bytes = aw_decode_workspace,
+    .workspace_bytes = stream_workspace,
     .launch = stream_launch,
     .fuses_norm = stream_fuses_norm,
     .caps = {AW_HOPPER_FORMATS, AW_GPU_ACTIVATIONS, AW_GPU_SCORES}};

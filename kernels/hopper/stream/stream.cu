@@ -114,10 +114,16 @@ template <typename T, bool kAny> struct GateUp {
             {gate, gate + 2}, {tile.first_n, tile.first_n + (ungated() ? 8 : 0)}, tile.pass.expert};
     }
 
+    __device__ void put(const SplitTile &tile, int route, int n, float activation) const {
+        output_row<T>(args, tile, route)[n] = from_float<T>(activation);
+        if constexpr (kOverflows<T>) {
+            wide_row(args, tile.pass.product, route)[n] = activation;
+        }
+    }
+
     __device__ void store(const SplitTile &tile, int route, int row, float2 sums) const {
         if constexpr (!kAny) {
-            output_row<T>(args, tile, route)[tile.first_n + row] =
-                from_float<T>(swiglu(sums.x, sums.y));
+            put(tile, route, tile.first_n + row, swiglu(sums.x, sums.y));
         } else {
             const aw_gating &gating = args.gatings[tile.pass.product];
             const float weight =
@@ -125,9 +131,9 @@ template <typename T, bool kAny> struct GateUp {
 #pragma unroll 1
             for (unsigned own = row; own < tile_n(); own += 8) {
                 const int n = tile.first_n + own;
-                output_row<T>(args, tile, route)[n] =
-                    from_float<T>(gate_one(gating, own < 8 ? sums.x : sums.y, sums.y, weight,
-                                           biases_of(gating, tile.pass.expert, n)));
+                put(tile, route, n,
+                    gate_one(gating, own < 8 ? sums.x : sums.y, sums.y, weight,
+                             biases_of(gating, tile.pass.expert, n)));
             }
         }
     }

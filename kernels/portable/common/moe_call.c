@@ -62,6 +62,7 @@ static int64_t padded(int64_t columns) { return aw_round_up(columns, AW_ROW_ALIG
 /* Offsets into the workspace. */
 typedef struct layout {
     int64_t outputs, shared_outputs, activations, shared_activations;
+    int64_t wide_activations, wide_shared_activations;
     int64_t logits, widened, ids, weights, gate_logits;
     int64_t route_of_row, runs, tile_count, histograms, counters;
     int64_t bytes;
@@ -86,11 +87,17 @@ static int64_t waiting_rows(const aw_problem *problem) {
     return problem->dtype == AW_F16 ? problem->tokens : 0;
 }
 
-static layout lay_out_decode(const aw_problem *problem) {
+static layout lay_out_decode(const aw_problem *problem, aw_mending mending) {
     const int64_t element = aw_dtype_bytes(problem->dtype);
     layout at = {0};
-    at.shared_outputs =
-        aw_reserve(&at.bytes, waiting_rows(problem) * padded(problem->hidden) * element);
+    if (mending == AW_MENDS_AT_END) {
+        at.shared_outputs =
+            aw_reserve(&at.bytes, waiting_rows(problem) * padded(problem->hidden) * element);
+    } else if (problem->dtype == AW_F16) {
+        at.wide_activations = aw_reserve(&at.bytes, route_count(problem) * problem->width * 4);
+        at.wide_shared_activations =
+            aw_reserve(&at.bytes, problem->tokens * problem->shared_width * 4);
+    }
     at.activations = aw_reserve(&at.bytes, route_count(problem) * padded(problem->width) * element);
     at.shared_activations =
         aw_reserve(&at.bytes, problem->tokens * padded(problem->shared_width) * element);
@@ -133,9 +140,8 @@ int64_t aw_moe_workspace(const aw_problem *problem, int tile_rows) {
     return lay_out(problem, tile_rows).bytes;
 }
 
-int64_t aw_decode_workspace(const aw_device_props *props, const aw_problem *problem) {
-    (void)props;
-    return lay_out_decode(problem).bytes;
+int64_t aw_decode_workspace(const aw_problem *problem, aw_mending mending) {
+    return lay_out_decode(problem, mending).bytes;
 }
 
 static aw_moe_call begin(aw_gpu *gpu, const aw_problem *problem, layout at, char *base,
@@ -165,9 +171,18 @@ static aw_moe_call begin(aw_gpu *gpu, const aw_problem *problem, layout at, char
     return call;
 }
 
-aw_moe_call aw_decode_begin(aw_gpu *gpu, const aw_problem *problem, void *workspace,
-                            aw_stream stream) {
-    return begin(gpu, problem, lay_out_decode(problem), workspace, stream);
+aw_moe_call aw_decode_begin(aw_gpu *gpu, const aw_problem *problem, aw_mending mending,
+                            void *workspace, aw_stream stream) {
+    const layout at = lay_out_decode(problem, mending);
+    char *base = workspace;
+    aw_moe_call call = begin(gpu, problem, at, base, stream);
+    if (mending == AW_MENDS_IN_DOWN) {
+        call.result = aw_view_of(&problem->y);
+        call.wide_activations = aw_dense_view(base + at.wide_activations, AW_F32, problem->width);
+        call.wide_shared_activations =
+            aw_dense_view(base + at.wide_shared_activations, AW_F32, problem->shared_width);
+    }
+    return call;
 }
 
 aw_moe_call aw_moe_begin(aw_gpu *gpu, const aw_problem *problem, int tile_rows, void *workspace,

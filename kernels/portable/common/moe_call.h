@@ -17,6 +17,7 @@ typedef struct aw_moe_call {
     char *widened; /* room for an fp32 router's input */
     float *gate_logits;
     aw_view activations, shared_activations;
+    aw_view wide_activations, wide_shared_activations; /* the same in fp32: AW_MENDS_IN_DOWN */
     aw_view outputs, shared_outputs; /* a row for each route, and for each token */
     aw_view result; /* where the sums go: y, or rows that aw_moe_end copies there */
     aw_tile_plan plan;
@@ -55,10 +56,13 @@ int64_t aw_moe_workspace(const aw_problem *problem, int tile_rows);
 aw_moe_call aw_moe_begin(aw_gpu *gpu, const aw_problem *problem, int tile_rows, void *workspace,
                          aw_stream stream);
 
+/* Where a call mends an overflow of fp16: in aw_moe_end, or in its own down product. */
+typedef enum aw_mending { AW_MENDS_AT_END, AW_MENDS_IN_DOWN } aw_mending;
+
 /* The same for a kernel that neither sorts nor stores the routes' outputs. */
-int64_t aw_decode_workspace(const aw_device_props *props, const aw_problem *problem);
-aw_moe_call aw_decode_begin(aw_gpu *gpu, const aw_problem *problem, void *workspace,
-                            aw_stream stream);
+int64_t aw_decode_workspace(const aw_problem *problem, aw_mending mending);
+aw_moe_call aw_decode_begin(aw_gpu *gpu, const aw_problem *problem, aw_mending mending,
+                            void *workspace, aw_stream stream);
 
 const char *aw_sort_refusal(const aw_problem *problem);
 
@@ -73,7 +77,7 @@ aw_status aw_moe_sort(const aw_moe_call *call);
 aw_combine_args aw_moe_sum_of(const aw_moe_call *call);
 aw_status aw_moe_combine(const aw_moe_call *call);
 
-/* Every call's last step, which mends an overflow of fp16. `logits` is absent unless the call has
+/* A call's last step, which mends an overflow of fp16. `logits` is absent unless the call has
  * left its routes unwritten. */
 aw_status aw_moe_end(const aw_moe_call *call, aw_view logits);
 

@@ -176,7 +176,7 @@ static aw_status launch_unrouted(const aw_moe_call *call) {
 
 static aw_status decode_launch(void *gpu, const aw_problem *problem, void *workspace,
                                aw_stream stream) {
-    const aw_moe_call call = aw_decode_begin(gpu, problem, workspace, stream);
+    const aw_moe_call call = aw_decode_begin(gpu, problem, AW_MENDS_AT_END, workspace, stream);
     if (problem->op == AW_OP_MOE) {
         AW_TRY(launch_unrouted(&call));
     }
@@ -195,6 +195,11 @@ static double decode_cost(const aw_device_props *props, const aw_problem *proble
     return aw_cost_of_tiles(props, problem, &aw_h100.decode[loader], 1);
 }
 
+static int64_t decode_workspace(const aw_device_props *props, const aw_problem *problem) {
+    (void)props;
+    return aw_decode_workspace(problem, AW_MENDS_AT_END);
+}
+
 const aw_kernel aw_moe_portable_direct = {
     .name = "moe_portable_direct",
     .ops = AW_OP_EXPERTS | AW_OP_MOE,
@@ -202,6 +207,6 @@ const aw_kernel aw_moe_portable_direct = {
     .tile = {.m = 1, .n = 8, .k = 256},
     .refusal = decode_refusal,
     .cost = decode_cost,
-    .workspace_bytes = aw_decode_workspace,
+    .workspace_bytes = decode_workspace,
     .launch = decode_launch,
     .caps = {AW_PORTABLE_FORMATS, AW_GPU_ACTIVATIONS, AW_GPU_SCORES}};

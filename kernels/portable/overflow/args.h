@@ -6,12 +6,6 @@
 
 #define AW_ENTRIES_overflow(X) X(overflow, redo_overflow_f16)
 
-/* A matrix for each expert, in any format. */
-typedef struct aw_weight_stack {
-    aw_batch matrices;
-    aw_scales scales;
-} aw_weight_stack;
-
 typedef struct aw_expert_weights {
     aw_weight_stack gate, up, down;
     aw_gating gating;

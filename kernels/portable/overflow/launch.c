@@ -4,13 +4,10 @@
 #include "portable/common/moe_call.h"
 #include "portable/overflow/args.h"
 
-static aw_weight_stack stack_of(const aw_weight *weight) {
-    return (aw_weight_stack){aw_batch_of(weight->view, 0), weight->view.scales};
-}
-
 static aw_expert_weights weights_of(const aw_mlp *mlp) {
-    return (aw_expert_weights){stack_of(&mlp->gate), stack_of(&mlp->up), stack_of(&mlp->down),
-                               mlp->gating,          mlp->down_bias,     (int32_t)mlp->gate.rows};
+    return (aw_expert_weights){aw_stack_of(&mlp->gate), aw_stack_of(&mlp->up),
+                               aw_stack_of(&mlp->down), mlp->gating,
+                               mlp->down_bias,          (int32_t)mlp->gate.rows};
 }
 
 aw_status aw_moe_end(const aw_moe_call *call, aw_view logits) {

@@ -3,9 +3,9 @@
 //
 // A warp checks each token, and the whole block then takes each spoiled one, which is slow but
 // rare. It works through y in slices of columns, and through each expert in steps of features.
-#include "common/formats/pieces.cuh"
 #include "common/gating.cuh"
 #include "common/router.cuh"
+#include "common/row_dot.cuh"
 #include "portable/overflow/args.h"
 
 namespace aw {
@@ -32,32 +32,7 @@ __device__ inline bool is_finite_row(const aw_view &view, int row, int columns) 
     for (int i = 0; i < kSize; ++i) {
         total += sums[i];
     }
-    constexpr unsigned kExponent = 0x7F800000U;
-    return (__float_as_uint(warp_sum(total)) & kExponent) != kExponent;
-}
-
-// Every lane gets the sum of weight[row, first + i] * input(i), for i below `count`.
-template <typename Input>
-__device__ inline float row_dot(const aw_weight_stack &stack, int expert, int row, int first,
-                                int count, Input input) {
-    const aw_batch &matrices = stack.matrices;
-    float sum = 0.0F;
-    if (AW_IS_QUANTISED(matrices.first.dtype)) {
-        const Quantised matrix =
-            quantised_at(matrices.first, matrices.stride, stack.scales, expert);
-#pragma unroll 1
-        for (int i = lane_index(); i < count; i += kLanes) {
-            const LonePiece weight = LonePiece::load(matrix, row, first + i);
-            sum = weight.add_scaled(weight.value * input(i), sum);
-        }
-    } else {
-        const f16 *weights = element<f16>(matrices.first, row, first) + expert * matrices.stride;
-#pragma unroll 4
-        for (int i = lane_index(); i < count; i += kLanes) {
-            sum = fmaf(to_float(weights[i * matrices.first.column_stride]), input(i), sum);
-        }
-    }
-    return warp_sum(sum);
+    return is_finite(warp_sum(total));
 }
 
 // Some columns of one token's result. Each warp keeps to its own.
