@@ -2,7 +2,7 @@
 """Runs the tests that need a GPU, and keeps a report of the sources on which they last passed.
 
 run      writes the report if they all pass on a real card, with a build of today's sources.
-         It needs that build and PyTorch and pytest, and no CMake, git or network.
+         It needs that build and PyTorch, pytest and pytest-xdist, and no CMake, git or network.
 status   says whether the report is of today's sources. Its exit status is 0 either way.
 """
 
@@ -175,11 +175,12 @@ def run_c(name: str, command: Sequence[str | Path], build: Path, logs: Path) -> 
     return Outcome(name, "passed", summary, skips)
 
 
-def run_python(build: Path, logs: Path) -> Outcome:
+def run_python(build: Path, logs: Path, jobs: int) -> Outcome:
     log, results = logs / "pytest.log", logs / "pytest.xml"
     results.unlink(missing_ok=True)
     command = [sys.executable, "-m", "pytest", "-q", "tests/python", "-k", PYTHON_TESTS]
     command += [f"--junitxml={results}", "--continue-on-collection-errors"]
+    command += [f"--numprocesses={jobs}", "--dist=worksteal"]
     code = execute(command, environment(build), log)
     if code not in (0, 1) or not results.exists():
         return failure("pytest", code, log)
@@ -218,8 +219,9 @@ def run(build: Path, report: Path, jobs: int, logs: Path | None) -> None:
 
     alone = "stress_test"  # it watches the card's memory
     with ThreadPoolExecutor(jobs) as pool:
+        python = pool.submit(run_python, build, folder, max(jobs // 2, 1))
         outcomes = list(pool.map(run_one, [name for name in commands if name != alone]))
-    outcomes += [run_one(alone), run_python(build, folder)]
+    outcomes += [run_one(alone), python.result()]
     print(outcomes[-1])
 
     if failed := [outcome.name for outcome in outcomes if outcome.verdict == "FAILED"]:
@@ -239,7 +241,7 @@ def main() -> None:
     parser.add_argument("action", choices=["run", "status"])
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="default: build")
     parser.add_argument("--report", type=Path, default=ROOT / REPORT, help=f"default: {REPORT}")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="C programs at once")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="programs at once")
     parser.add_argument("--logs", type=Path, help="a folder; default: a new temporary one")
     options = parser.parse_args()
     if options.action == "run":

@@ -20,7 +20,7 @@ class LowestIdWins(TorchFunctionMode):
         k = kwargs["k"] if "k" in kwargs else args[1]
         values, ids = args[0].sort(dim=-1, descending=True, stable=True)
         if values.dim() == 2 and k < values.shape[1]:  # or else it ranks within groups
-            self._margins.append(values[:, k - 1].float() - values[:, k].float())
+            self._margins.append((values[:, k - 1].float() - values[:, k].float()).cpu())
         return torch.return_types.topk((values[..., :k], ids[..., :k]))
 
     def margins(self, tokens: int) -> torch.Tensor:
