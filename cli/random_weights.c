@@ -17,7 +17,7 @@
 enum { DRAWN_ROW_TILES = 32, STRETCH_BYTES = 4 << 20, WORD_NUMBERS = 8 };
 
 /* The root mean squares of the numbers below, before their scales. */
-static const float fp8_deviation = 100.0F, int4_deviation = 4.8F;
+static const float fp8_deviation = 100.0F, int4_deviation = 4.8F, fp4_deviation = 2.9F;
 
 static void draw_bytes(random_state *random, void *to, int64_t bytes) {
     for (int64_t done = 0; done < bytes; done += (int64_t)sizeof(uint64_t)) {
@@ -65,6 +65,37 @@ static aw_status draw_int4(random_state *random, const aw_tensor *row_tiles, flo
     return status;
 }
 
+/* Each block's scale is one of two neighbouring powers of two, times the global scale if any. */
+static aw_status draw_fp4(random_state *random, const aw_tensor *row_tiles, float deviation) {
+    const int64_t rows = row_tiles->shape[0];
+    const int64_t columns = row_tiles->shape[1];
+    const bool nv = row_tiles->dtype == AW_NVFP4;
+    const float scale = deviation / fp4_deviation;
+    aw_fp4_desc from = {
+        .struct_size = sizeof from,
+        .numbers = weight_tensor(AW_U8, 0, rows, aw_ceil_div(columns, 2)),
+        .scales =
+            weight_tensor(AW_U8, 0, rows, aw_ceil_div(columns, AW_BLOCK_COLUMNS(row_tiles->dtype))),
+        .packed = *row_tiles};
+    if (nv) {
+        from.global_scales = aw_vector(&scale, sizeof scale, AW_F32, rows / AW_ROW_TILE);
+        from.global_scales.stride[0] = 0;
+    }
+    uint8_t *memory = malloc((size_t)(from.scales.bytes + from.numbers.bytes));
+    if (!memory) {
+        return AW_FAIL(AW_OUT_OF_MEMORY, "too little memory to draw FP4 weights");
+    }
+    from.scales.data = memory;
+    from.numbers.data = memory + from.scales.bytes;
+    draw_bytes(random, memory, from.scales.bytes + from.numbers.bytes);
+    for (int64_t i = 0; i < from.scales.bytes; i++) {
+        memory[i] = (uint8_t)(nv ? 0x30 + memory[i] % 2 * 8 : 126 + ilogbf(scale) + memory[i] % 2);
+    }
+    const aw_status status = aw_fp4_pack(&from);
+    free(memory);
+    return status;
+}
+
 static aw_status fill_numbers(aw_context *context, const aw_tensor *weights, float deviation,
                               random_state *random, aw_stream stream) {
     const int64_t columns = weights->shape[weights->rank - 1];
@@ -83,7 +114,7 @@ static aw_status fill_numbers(aw_context *context, const aw_tensor *weights, flo
     if (aw_format_of(weights->dtype)->numbers == AW_F8_E4M3) {
         draw_fp8(random, &row_tiles);
     } else {
-        status = draw_int4(random, &row_tiles, deviation);
+        status = (AW_IS_FP4(weights->dtype) ? draw_fp4 : draw_int4)(random, &row_tiles, deviation);
     }
     for (int64_t i = drawn; i < pooled; i++) {
         memcpy(pool + i * row_tile, pool + random_below(random, drawn) * row_tile,

@@ -150,11 +150,14 @@ typedef enum aw_dtype {
     AW_BF16 = 3,
     AW_I32 = 4,
     AW_I64 = 5,
-    AW_F8_E4M3 = 6, /* this and the rest are for weights alone: see "Quantised weights" */
+    AW_F8_E4M3 = 6, /* from here to AW_NVFP4, for weights alone: see "Quantised weights" */
     AW_INT4_G32 = 7,
     AW_INT4_G64 = 8,
     AW_INT4_G128 = 9,
-    AW_F8_E4M3_CHANNEL = 10
+    AW_F8_E4M3_CHANNEL = 10,
+    AW_MXFP4 = 11,
+    AW_NVFP4 = 12,
+    AW_U8 = 13 /* only in aw_fp4_desc */
 } aw_dtype;
 
 #define AW_MAX_RANK 3
@@ -182,7 +185,8 @@ AW_API aw_tensor aw_matrices(const void *data, int64_t bytes, aw_dtype dtype, in
 /* ---- Quantised weights ----
  *
  * With x in bf16 or fp16, the weight of aw_linear and aw_grouped, and each matrix of an expert, may
- * be FP8 or int4. The result is that of the exact dequantised weights, of which no copy is made.
+ * be FP8, int4 or FP4. The result is that of the exact dequantised weights, of which no copy is
+ * made.
  *
  * AW_F8_E4M3 is used where it lies. Its last stride is 1, and it has a tensor of scales in fp32,
  * fp16 or bf16, with one for each 128 x 128 block, partial ones too: [ceil(N / 128), ceil(K / 128)]
@@ -193,7 +197,7 @@ AW_API aw_tensor aw_matrices(const void *data, int64_t bytes, aw_dtype dtype, in
  * own scales. Such a tensor has the weights' shape, dense row-major strides, data aligned to 16
  * bytes, and a multiple of 8 rows. Packed matrices of one type and K that lie back to back are also
  * one matrix of all their rows, or a stack. The layout suits every device, but is private to this
- * build of the library: never store it. */
+ * build of the library: never store it. AW_MXFP4 and AW_NVFP4 are likewise made by aw_fp4_pack. */
 
 /* The size of a packed matrix. -1 if the type is not int4, or no matrix has this shape. */
 AW_API int64_t aw_int4_bytes(aw_dtype dtype, int64_t rows, int64_t columns);
@@ -226,6 +230,27 @@ AW_API aw_status aw_int4_pack(const aw_int4_desc *desc);
 /* The way back, to a form that may be stored: reads packed, and writes qweight, scales and qzeros.
  * The layout is AW_GPTQ_V2. A type of scales that would round one is refused. */
 AW_API aw_status aw_int4_unpack(const aw_int4_desc *desc);
+
+/* As aw_int4_bytes, for AW_MXFP4 and AW_NVFP4. */
+AW_API int64_t aw_fp4_bytes(aw_dtype dtype, int64_t rows, int64_t columns);
+
+/* A checkpoint's tensors for a matrix [N, K] of E2M1 numbers, in host memory. A weight is its
+ * number times its block's scale, and in NVFP4 times a global scale. MXFP4 has blocks of 32 columns
+ * with E8M0 scales, and NVFP4 of 16 with E4M3 ones. A scale that is not finite is refused, as is
+ * one of MXFP4 above 2^17. An MXFP4 weight below 2^-113 may count as 0. */
+typedef struct aw_fp4_desc {
+    size_t struct_size;
+    aw_tensor numbers; /* AW_U8: [N, ceil(K / 2)], with the even column in the low four bits */
+    aw_tensor scales;  /* AW_U8: [N, ceil(K / the block's columns)] */
+    /* Of NVFP4 alone. fp32: [N / 8], one for each 8 rows, so that a stride of 0 gives all one */
+    aw_tensor global_scales;
+    aw_tensor packed; /* out: [N, K], AW_MXFP4 or AW_NVFP4 */
+} aw_fp4_desc;
+
+AW_API aw_status aw_fp4_pack(const aw_fp4_desc *desc);
+
+/* The way back, to the same weights: reads packed, and writes the others. */
+AW_API aw_status aw_fp4_unpack(const aw_fp4_desc *desc);
 
 /* ---- The norm before a layer ---- */
 

@@ -105,7 +105,7 @@ bool check_format_rows(aw_dtype format, int64_t rows) {
 }
 
 aw_tensor weight_tensor(aw_dtype dtype, int64_t count, int64_t rows, int64_t columns) {
-    const int64_t bytes = aw_format_of(dtype)->packed ? aw_int4_bytes(dtype, rows, columns)
+    const int64_t bytes = aw_format_of(dtype)->packed ? aw_packed_bytes(dtype, rows, columns)
                                                       : rows * columns * aw_dtype_bytes(dtype);
     return count > 0 ? aw_matrices(NULL, count * bytes, dtype, count, rows, columns)
                      : aw_matrix(NULL, bytes, dtype, rows, columns);

@@ -1,5 +1,6 @@
 #include "int4_draw.h"
 
+#include "quantised_case.h"
 #include "stop.h"
 
 #include "check/reference/view.h"
@@ -8,19 +9,11 @@
 #include "core/layouts.h"
 #include "core/sizes.h"
 
-static aw_tensor new_matrix(aw_dtype dtype, int64_t rows, int64_t columns) {
-    const int64_t bytes = AW_IS_INT4(dtype) ? aw_int4_bytes(dtype, rows, columns)
-                                            : rows * columns * aw_dtype_bytes(dtype);
-    aw_tensor matrix = aw_matrix(NULL, bytes, dtype, rows, columns);
-    matrix.data = allocate_or_stop(bytes);
-    return matrix;
-}
-
 void int4_draw_fill(int4_draw *self, random_state *random) {
     self->groups = aw_ceil_div(self->columns, AW_GROUP_COLUMNS(self->dtype));
     self->numbers = allocate_or_stop(self->rows * self->columns);
     self->zero_points = allocate_or_stop(self->groups * self->rows);
-    self->scales = new_matrix(self->scale_dtype, self->groups, self->rows);
+    self->scales = host_matrix(self->scale_dtype, self->groups, self->rows);
     uint64_t bits = 0;
     for (int64_t i = 0; i < self->rows * self->columns; i++) {
         bits = i % 16 ? bits >> 4 : random_bits(random);
@@ -57,11 +50,11 @@ aw_int4_desc int4_draw_checkpoint(const int4_draw *self) {
     aw_int4_desc desc = AW_INIT(aw_int4_desc);
     desc.layout = self->layout;
     desc.scales = self->scales;
-    desc.packed = new_matrix(self->dtype, self->rows, self->columns);
-    desc.qweight = awq ? new_matrix(AW_I32, self->columns, self->rows / 8)
-                       : new_matrix(AW_I32, aw_ceil_div(self->columns, 8), self->rows);
+    desc.packed = host_matrix(self->dtype, self->rows, self->columns);
+    desc.qweight = awq ? host_matrix(AW_I32, self->columns, self->rows / 8)
+                       : host_matrix(AW_I32, aw_ceil_div(self->columns, 8), self->rows);
     if (!self->symmetric) {
-        desc.qzeros = new_matrix(AW_I32, self->groups, self->rows / 8);
+        desc.qzeros = host_matrix(AW_I32, self->groups, self->rows / 8);
     }
     for (int64_t n = 0; n < self->rows; n++) {
         const int64_t place = awq ? awq_places[n % 8] : n % 8;

@@ -1,10 +1,12 @@
 #include "quantised_case.h"
 
+#include "stop.h"
+
 #include "core/elements.h"
 #include "core/sizes.h"
 
-const aw_dtype quantised_formats[QUANTISED_FORMATS] = {AW_F8_E4M3, AW_INT4_G32, AW_INT4_G64,
-                                                       AW_INT4_G128, AW_F8_E4M3_CHANNEL};
+const aw_dtype quantised_formats[QUANTISED_FORMATS] = {
+    AW_F8_E4M3, AW_INT4_G32, AW_INT4_G64, AW_INT4_G128, AW_F8_E4M3_CHANNEL, AW_MXFP4, AW_NVFP4};
 
 bool case_is_quantised(const test_case *spec) {
     const quantised_spec *q = &spec->quantised;
@@ -47,4 +49,10 @@ aw_tensor scales_tensor(const test_case *spec, role scales, aw_tensor weights) {
     shape[1] = aw_scale_columns(format, shape[1]);
     weights.dtype = spec->quantised.scale_dtype ? (int32_t)spec->quantised.scale_dtype : AW_F32;
     return weights;
+}
+
+aw_tensor host_matrix(aw_dtype dtype, int64_t rows, int64_t columns) {
+    const int64_t bytes = AW_IS_PACKED(dtype) ? aw_packed_bytes(dtype, rows, columns)
+                                              : rows * columns * aw_dtype_bytes(dtype);
+    return aw_matrix(allocate_or_stop(bytes), bytes, dtype, rows, columns);
 }

@@ -1,10 +1,10 @@
-/* What is particular to the cases with FP8 or int4 weights. */
+/* What is particular to the cases with quantised weights. */
 #ifndef AW_CHECK_CASES_QUANTISED_CASE_H
 #define AW_CHECK_CASES_QUANTISED_CASE_H
 
 #include "spec.h"
 
-enum { QUANTISED_FORMATS = 5 };
+enum { QUANTISED_FORMATS = 7 };
 extern const aw_dtype quantised_formats[QUANTISED_FORMATS];
 
 bool case_is_quantised(const test_case *spec);
@@ -20,6 +20,9 @@ role role_scaled_by(role scales);
 
 /* As case_tensor, for such a role and the tensor of its weights. */
 aw_tensor scales_tensor(const test_case *spec, role scales, aw_tensor weights);
+
+/* Dense zeros of any type, for the caller to free. */
+aw_tensor host_matrix(aw_dtype dtype, int64_t rows, int64_t columns);
 
 /* Fills a quantised weight and its scales on the host. In an exact product every weight is a
  * multiple of 1/8 below 16, and otherwise they have about this deviation. */

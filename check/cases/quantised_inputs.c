@@ -1,6 +1,7 @@
 /* The values of quantised weights. A large tensor repeats a few rows or row tiles in a random
  * order, as in product_inputs.c. The reference reads them through weight_value.h, which is held to
- * what was drawn before any int4 is used. */
+ * what was drawn before a packed format is used. */
+#include "fp4_draw.h"
 #include "int4_draw.h"
 #include "product_case.h"
 #include "quantised_case.h"
@@ -8,6 +9,7 @@
 
 #include "check/reference/view.h"
 
+#include "core/elements.h"
 #include "core/sizes.h"
 
 #include <math.h>
@@ -93,16 +95,28 @@ static void fill_fp8(const drawing *how, const aw_tensor *view) {
     free(pool);
 }
 
+static int64_t distinct_rows(const aw_tensor *view) {
+    return aw_min(row_count(view), (int64_t)DISTINCT_ROW_TILES * AW_ROW_TILE);
+}
+
 /* Packed row tiles that lie back to back are a matrix, and a stack. */
+static void deal_row_tiles(const drawing *how, const aw_tensor *packed, const aw_tensor *view) {
+    const int64_t distinct = packed->shape[0] / AW_ROW_TILE;
+    const int64_t bytes = packed->bytes / distinct;
+    for (int64_t row_tile = 0; row_tile < row_count(view) / AW_ROW_TILE; row_tile++) {
+        const int64_t source = row_tile < distinct ? row_tile : random_below(how->random, distinct);
+        memcpy((char *)view->data + row_tile * bytes, (char *)packed->data + source * bytes,
+               (size_t)bytes);
+    }
+}
+
 static void fill_int4(const drawing *how, const aw_tensor *view, aw_dtype scale_dtype) {
-    const int64_t row_tiles = row_count(view) / AW_ROW_TILE;
-    const int64_t distinct = aw_min(row_tiles, DISTINCT_ROW_TILES);
     const int64_t kind = random_below(how->random, 4);
     int4_draw drawn = {.dtype = (aw_dtype)view->dtype,
                        .scale_dtype = scale_dtype == AW_F16 ? AW_F16 : AW_BF16,
                        .layout = (aw_int4_layout)aw_max(kind, AW_GPTQ),
                        .symmetric = kind == 0,
-                       .rows = distinct * AW_ROW_TILE,
+                       .rows = distinct_rows(view),
                        .columns = view->shape[view->rank - 1]};
     int4_draw_fill(&drawn, how->random);
     for (int64_t group = 0; group < drawn.groups; group++) {
@@ -115,14 +129,45 @@ static void fill_int4(const drawing *how, const aw_tensor *view, aw_dtype scale_
     if (!int4_draw_equals(&drawn, &checkpoint.packed)) {
         trial_stop("the packed weights are not those that aw_int4_pack was given");
     }
-    const int64_t row_tile_bytes = checkpoint.packed.bytes / distinct;
-    for (int64_t row_tile = 0; row_tile < row_tiles; row_tile++) {
-        const int64_t source = row_tile < distinct ? row_tile : random_below(how->random, distinct);
-        memcpy((char *)view->data + row_tile * row_tile_bytes,
-               (char *)checkpoint.packed.data + source * row_tile_bytes, (size_t)row_tile_bytes);
-    }
+    deal_row_tiles(how, &checkpoint.packed, view);
     int4_checkpoint_free(&checkpoint);
     int4_draw_free(&drawn);
+}
+
+/* Neighbours differ, as in random_scale. NVFP4's have either sign, and some are subnormal. */
+static uint8_t fp4_scale(const drawing *how, aw_dtype dtype, int64_t row, int64_t block) {
+    static const uint8_t exact_e4m3[] = {0x30, 0x42, 0x38, 0x3C}; /* 0.5, 2.5, 1, 1.5 */
+    const int level = (int)((3 * row + block + block / 4) % 4);
+    const bool vanishes = how->values == VALUES_TINY_SCALES ||
+                          (how->values == VALUES_SOME_SCALES_VANISH && (row + block) % 3);
+    if (dtype == AW_MXFP4) {
+        const int least = vanishes ? -100 : how->exact ? -2 : ilogbf(how->deviation) - 3;
+        return (uint8_t)(127 + least + level);
+    }
+    const int size = vanishes     ? level * 2
+                     : how->exact ? exact_e4m3[level]
+                                  : 0x28 + 8 * level + (int)random_below(how->random, 8);
+    return (uint8_t)(size | (random_below(how->random, 3) ? 0 : 0x80));
+}
+
+static void fill_fp4(const drawing *how, const aw_tensor *view) {
+    const aw_dtype dtype = (aw_dtype)view->dtype;
+    const aw_fp4_desc drawn =
+        fp4_draw(dtype, distinct_rows(view), view->shape[view->rank - 1], how->random);
+    const int64_t blocks = drawn.scales.shape[1];
+    for (int64_t i = 0; i < drawn.scales.bytes; i++) {
+        ((uint8_t *)drawn.scales.data)[i] = fp4_scale(how, dtype, i / blocks, i % blocks);
+    }
+    for (int64_t i = 0; i < drawn.global_scales.shape[0]; i++) {
+        ((float *)drawn.global_scales.data)[i] =
+            how->exact ? (i % 2 ? -0.5F : 1) : random_scale(how, i, 0, 5);
+    }
+    OK_OR_STOP(aw_fp4_pack(&drawn));
+    if (!fp4_draw_is_packed(&drawn)) {
+        trial_stop("the packed weights are not those that aw_fp4_pack was given");
+    }
+    deal_row_tiles(how, &drawn.packed, view);
+    fp4_draw_free(&drawn);
 }
 
 void quantised_fill(const test_case *spec, operand operands[ROLE_COUNT], role which,
@@ -135,6 +180,10 @@ void quantised_fill(const test_case *spec, operand operands[ROLE_COUNT], role wh
     }
     if (AW_IS_INT4(view->dtype)) {
         fill_int4(&how, view, spec->quantised.scale_dtype);
+        return;
+    }
+    if (AW_IS_FP4(view->dtype)) {
+        fill_fp4(&how, view);
         return;
     }
     fill_fp8(&how, view);

@@ -24,7 +24,7 @@ int64_t weight_bytes(const aw_tensor *weight) {
     const int64_t matrices = weight->rank == 3 ? weight->shape[0] : 1;
     const int64_t *shape = &weight->shape[weight->rank - 2];
     if (aw_format_of(weight->dtype)->packed) {
-        return matrices * aw_int4_bytes((aw_dtype)weight->dtype, shape[0], shape[1]);
+        return matrices * aw_packed_bytes((aw_dtype)weight->dtype, shape[0], shape[1]);
     }
     if (matrices == 0 || shape[0] == 0 || shape[1] == 0) {
         return 0;

@@ -185,8 +185,11 @@ __device__ inline void warp_dots(const QuantisedRows &weights, const aw_view &in
     float own[kRows][AW_PIECE_FEATURES] = {};
     int64_t done = 0;
     if (weights.matrices[0].vectors && weights.matrices[1].vectors && inputs.vectors) {
-        done = Fp8Piece::takes(weights.matrices[0].dtype)
+        const int dtype = weights.matrices[0].dtype;
+        done = Fp8Piece::takes(dtype)
                    ? add_pieces<Fp8Piece>(weights, inputs, input_rows, 0, columns, own)
+               : Fp4Piece::takes(dtype)
+                   ? add_pieces<Fp4Piece>(weights, inputs, input_rows, 0, columns, own)
                    : add_pieces<Int4Piece>(weights, inputs, input_rows, 0, columns, own);
     }
     add_pieces<LonePiece>(weights, inputs, input_rows, done, columns, own);

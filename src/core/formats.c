@@ -14,26 +14,70 @@ static void decode_fp8(const aw_format *format, const aw_tensor *weight, const a
     }
 }
 
-static void decode_int4(const aw_format *format, const aw_tensor *weight, const aw_tensor *scales,
-                        int64_t matrix, int64_t row, int64_t first, int64_t end, double *values) {
-    (void)scales;
+static const char *record_at(const aw_tensor *weight, int64_t matrix, int64_t row, int64_t column) {
     const int64_t *shape = &weight->shape[weight->rank - 2];
     const int64_t row_tile = (matrix * shape[0] + row) / AW_ROW_TILE;
     const int64_t index = row_tile * ((shape[1] + AW_RECORD_COLUMNS - 1) / AW_RECORD_COLUMNS) +
-                          first / AW_RECORD_COLUMNS;
-    const char *record = (const char *)weight->data + index * AW_RECORD_BYTES(weight->dtype);
+                          column / AW_RECORD_COLUMNS;
+    return (const char *)weight->data + index * AW_RECORD_BYTES(weight->dtype);
+}
+
+/* The row and the column count within the record. */
+static int number_at(const char *record, int64_t row, int64_t column) {
+    uint16_t value;
+    memcpy(&value, record + AW_UNIT_OFFSET(row, column / AW_UNIT_COLUMNS) + column % 8 * 2,
+           sizeof value);
+    return value >> (column % AW_UNIT_COLUMNS / 8 * 4) & 15;
+}
+
+static void decode_int4(const aw_format *format, const aw_tensor *weight, const aw_tensor *scales,
+                        int64_t matrix, int64_t row, int64_t first, int64_t end, double *values) {
+    (void)scales;
+    const char *record = record_at(weight, matrix, row, first);
     const int64_t column = first % AW_RECORD_COLUMNS;
     uint32_t word;
-    uint16_t unit[AW_UNIT_BYTES / 2];
     memcpy(&word, record + AW_WORD_OFFSET(row % AW_ROW_TILE, column / format->block_columns),
            sizeof word);
-    memcpy(unit, record + AW_UNIT_OFFSET(row % AW_ROW_TILE, column / AW_UNIT_COLUMNS), sizeof unit);
     const double scale = aw_bits_to_float(word & ~(uint32_t)AW_ZERO_POINT_MASK);
     const int zero_point = (int)(word & AW_ZERO_POINT_MASK);
     for (int64_t i = 0; i < end - first; i++) {
-        const unsigned place = (unsigned)(column + i) % AW_UNIT_COLUMNS;
-        values[i] = ((unit[place % 8] >> (place / 8 * 4) & 15) - zero_point) * scale;
+        values[i] = (number_at(record, row % AW_ROW_TILE, column + i) - zero_point) * scale;
     }
+}
+
+static void decode_fp4(const aw_format *format, const aw_tensor *weight, const aw_tensor *scales,
+                       int64_t matrix, int64_t row, int64_t first, int64_t end, double *values) {
+    static const double numbers[] = {0,    0.5,  1,  1.5,  2,  3,  4,  6,
+                                     -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    (void)scales;
+    const char *record = record_at(weight, matrix, row, first);
+    float global_scale = 1;
+    if (weight->dtype == AW_NVFP4) {
+        memcpy(&global_scale, record + AW_GLOBAL_SCALE_OFFSET, sizeof global_scale);
+    }
+    double scale = 0;
+    for (int64_t i = 0; i < end - first; i++) {
+        const int64_t column = first % AW_RECORD_COLUMNS + i;
+        if (i == 0 || column % 16 == 0) {
+            const uint32_t byte =
+                (uint8_t)record[AW_SCALE_OFFSET(row % AW_ROW_TILE, column / format->block_columns)];
+            scale =
+                (double)global_scale * aw_bits_to_float((byte << AW_SCALE_SHIFT(weight->dtype)) +
+                                                        AW_SCALE_BASE(weight->dtype));
+        }
+        values[i] = numbers[number_at(record, row % AW_ROW_TILE, column)] * scale;
+    }
+}
+
+int64_t aw_packed_bytes(aw_dtype dtype, int64_t rows, int64_t columns) {
+    if (!AW_IS_PACKED(dtype) || rows < 0 || rows % AW_ROW_TILE != 0 || columns < 0) {
+        return -1;
+    }
+    const int64_t records = columns / AW_RECORD_COLUMNS + (columns % AW_RECORD_COLUMNS != 0);
+    int64_t bytes;
+    const bool overflow = __builtin_mul_overflow(records, rows / AW_ROW_TILE, &bytes) ||
+                          __builtin_mul_overflow(bytes, AW_RECORD_BYTES(dtype), &bytes);
+    return overflow ? -1 : bytes;
 }
 
 #define PLAIN(label, size)                                                                         \
@@ -46,13 +90,17 @@ static void decode_int4(const aw_format *format, const aw_tensor *weight, const 
         .decode = decode_fp8                                                                       \
     }
 
-#define INT4(label, dtype)                                                                         \
+#define PACKED(label, dtype, record_bytes, columns, decoder)                                       \
     {                                                                                              \
         .name = (label), .stride_bytes = 1,                                                        \
-        .bytes = (double)AW_RECORD_BYTES(dtype) / (AW_ROW_TILE * AW_RECORD_COLUMNS),               \
-        .numbers = (dtype), .block_rows = 1, .block_columns = AW_GROUP_COLUMNS(dtype),             \
-        .packed = true, .row_multiple = AW_ROW_TILE, .decode = decode_int4                         \
+        .bytes = (double)(record_bytes) / (AW_ROW_TILE * AW_RECORD_COLUMNS), .numbers = (dtype),   \
+        .block_rows = 1, .block_columns = (columns), .packed = true, .row_multiple = AW_ROW_TILE,  \
+        .decode = (decoder)                                                                        \
     }
+#define INT4(label, dtype)                                                                         \
+    PACKED(label, dtype, AW_INT4_RECORD_BYTES(dtype), AW_GROUP_COLUMNS(dtype), decode_int4)
+#define FP4(label, dtype)                                                                          \
+    PACKED(label, dtype, AW_FP4_RECORD_BYTES(dtype), AW_BLOCK_COLUMNS(dtype), decode_fp4)
 
 const aw_format aw_formats[] = {
     [AW_DTYPE_NONE] = PLAIN("none", 0),
@@ -66,6 +114,9 @@ const aw_format aw_formats[] = {
     [AW_INT4_G64] = INT4("int4-g64", AW_INT4_G64),
     [AW_INT4_G128] = INT4("int4-g128", AW_INT4_G128),
     [AW_F8_E4M3_CHANNEL] = FP8("fp8-channel", 1, 0, "a scale for each row"),
+    [AW_MXFP4] = FP4("mxfp4", AW_MXFP4),
+    [AW_NVFP4] = FP4("nvfp4", AW_NVFP4),
+    [AW_U8] = PLAIN("uint8", 1),
 };
 
 const int aw_format_count = sizeof aw_formats / sizeof aw_formats[0];

@@ -13,7 +13,7 @@ typedef struct aw_format {
     int stride_bytes; /* what a stride counts; 0 if the code is no type */
     double bytes;     /* that an element takes on average, with the scales that lie among them */
     /* The rest is for quantised weights. */
-    aw_dtype numbers; /* the loader that reads them: AW_F8_E4M3, or one of int4's */
+    aw_dtype numbers; /* the loader that reads them: AW_F8_E4M3, or the packed format's own */
     int block_rows,
         block_columns;      /* that share a scale: a power of two; 0 columns is the whole row */
     const char *scale_rule; /* the same in words, for a tensor of scales */
@@ -46,6 +46,9 @@ static inline bool aw_is_quantised(int32_t dtype) { return aw_format_of(dtype)->
 static inline bool aw_needs_scales(int32_t dtype) {
     return aw_is_quantised(dtype) && !aw_format_of(dtype)->packed;
 }
+
+/* Of a matrix. -1 if the format is not packed, or no matrix has this shape. */
+int64_t aw_packed_bytes(aw_dtype dtype, int64_t rows, int64_t columns);
 
 /* The shape of one matrix's tensor of scales. */
 static inline int64_t aw_scale_rows(const aw_format *format, int64_t rows) {

@@ -14,6 +14,11 @@
  * The weight is (q - z) times the scale. So a shift and a mask give eight adjacent columns on a
  * CPU, or a register of a matrix instruction on a GPU, and the scales arrive with their weights.
  *
+ * Packed FP4 has the same records, with E2M1 numbers. Its words are the scales of a row's blocks, a
+ * byte each, in order. MXFP4's are E8M0. NVFP4's are unsigned E5M3 with a bias of 10, in which no
+ * E4M3 value is subnormal; where that was 0 the numbers are too. An NVFP4 record ends with 16 bytes
+ * that begin with its row tile's global scale, in fp32.
+ *
  * Saved PyTorch programs hold these bytes, so another layout needs other codes in the operators. */
 #ifndef AW_CORE_LAYOUTS_H
 #define AW_CORE_LAYOUTS_H
@@ -28,17 +33,35 @@ enum {
     AW_UNIT_BYTES = 16,
     AW_RECORD_NUMBER_BYTES = AW_ROW_TILE * AW_RECORD_COLUMNS / 2,
     AW_GROUP_WORD_BYTES = AW_ROW_TILE * 4,
-    AW_ZERO_POINT_MASK = 0xFF
+    AW_ZERO_POINT_MASK = 0xFF,
+    AW_GLOBAL_SCALE_OFFSET = AW_RECORD_NUMBER_BYTES + 2 * AW_GROUP_WORD_BYTES,
+    AW_NVFP4_BIAS = 10,
+    /* Hopper's kernels multiply an MXFP4 scale by 2^110, and bf16 must hold that. */
+    AW_MXFP4_MOST_SCALE = 254 - 110
 };
 
 /* Macros, so that they serve C and CUDA alike. They take the type of the numbers, which is all that
  * a loader sees of a format. Rows, units and groups count within a record. */
 #define AW_IS_INT4(dtype) ((dtype) >= AW_INT4_G32 && (dtype) <= AW_INT4_G128)
-#define AW_IS_QUANTISED(dtype) ((dtype) == AW_F8_E4M3 || AW_IS_INT4(dtype))
+#define AW_IS_FP4(dtype) ((dtype) == AW_MXFP4 || (dtype) == AW_NVFP4)
+#define AW_IS_PACKED(dtype) (AW_IS_INT4(dtype) || AW_IS_FP4(dtype))
+#define AW_IS_QUANTISED(dtype) ((dtype) >= AW_F8_E4M3 && (dtype) <= AW_NVFP4)
+/* Of int4. */
 #define AW_GROUP_COLUMNS(dtype) (32 << ((dtype)-AW_INT4_G32))
 #define AW_RECORD_GROUPS(dtype) (4 >> ((dtype)-AW_INT4_G32))
-#define AW_RECORD_BYTES(dtype)                                                                     \
+#define AW_INT4_RECORD_BYTES(dtype)                                                                \
     (AW_RECORD_NUMBER_BYTES + AW_RECORD_GROUPS(dtype) * AW_GROUP_WORD_BYTES)
+/* Of FP4. A scale's byte becomes the bits of an fp32 by a shift and an addition. */
+#define AW_BLOCK_COLUMNS(dtype) ((dtype) == AW_NVFP4 ? 16 : 32)
+#define AW_SCALE_SHIFT(dtype) ((dtype) == AW_NVFP4 ? 20 : 23)
+#define AW_SCALE_BASE(dtype) ((dtype) == AW_NVFP4 ? (127U - AW_NVFP4_BIAS) << 23 : 0U)
+#define AW_SCALE_OFFSET(row, block) (AW_WORD_OFFSET(row, (block) / 4) + (block) % 4)
+#define AW_FP4_RECORD_BYTES(dtype)                                                                 \
+    ((dtype) == AW_NVFP4 ? AW_GLOBAL_SCALE_OFFSET + 16                                             \
+                         : AW_RECORD_NUMBER_BYTES + AW_GROUP_WORD_BYTES)
+/* Of both. */
+#define AW_RECORD_BYTES(dtype)                                                                     \
+    (AW_IS_FP4(dtype) ? AW_FP4_RECORD_BYTES(dtype) : AW_INT4_RECORD_BYTES(dtype))
 #define AW_UNIT_OFFSET(row, unit) (((row)*4 + ((unit) ^ ((row) >> 1))) * AW_UNIT_BYTES)
 #define AW_WORD_OFFSET(row, group) (AW_RECORD_NUMBER_BYTES + (group)*AW_GROUP_WORD_BYTES + (row)*4)
 

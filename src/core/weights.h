@@ -7,7 +7,7 @@
 
 /* A batch of matrices, with strides in elements. Only a vector's can be negative. A dimension of
  * size 1 has the stride of a dense row-major layout, except that a batch of 1 has stride 0.
- * The strides of packed int4 count bytes, and a row's is an eighth of its row tile's. */
+ * The strides of packed weights count bytes, and a row's is an eighth of its row tile's. */
 typedef struct aw_matrices_view {
     char *data;      /* element [0, 0, 0]; or with `pointers`, an array of each matrix's [0, 0] */
     aw_dtype dtype;  /* of quantised weights, that of their numbers */

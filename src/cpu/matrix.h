@@ -39,14 +39,14 @@ static inline aw_cpu_matrix aw_cpu_matrix_at(aw_matrices_view view, int64_t inde
 
 /* What the first columns of a row take, or for int4 those of a row tile. */
 static inline int64_t aw_bytes_along(aw_cpu_matrix matrix, int64_t columns) {
-    return AW_IS_INT4(matrix.dtype)
+    return AW_IS_PACKED(matrix.dtype)
                ? aw_ceil_div(columns, AW_RECORD_COLUMNS) * AW_RECORD_BYTES(matrix.dtype)
                : columns * matrix.column_bytes;
 }
 
 /* The rows whose bytes lie among each other. */
 static inline int64_t aw_rows_together(aw_dtype dtype) {
-    return AW_IS_INT4(dtype) ? AW_ROW_TILE : 1;
+    return AW_IS_PACKED(dtype) ? AW_ROW_TILE : 1;
 }
 
 /* The part that begins at this element, which for int4 begins a record. */

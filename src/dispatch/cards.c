@@ -47,13 +47,15 @@
     X(stream_gemv.unpack_byte_us, 0.27)                                                            \
     X(stream_gemv.unpack_token_us, 0.022)                                                          \
     X(stream_gemv.unpack_many_us, 0.5)                                                             \
-    /* The rest of our kernels were fitted to an H100, unless marked. */                           \
+    /* The rest of our kernels were fitted to an H100, unless marked. FP4 takes int4's. */         \
     RATES(X, grouped[AW_NARROW][AW_LOADER_PLAIN], 11, 3.1, 3.5, 300)                               \
     RATES(X, grouped[AW_NARROW][AW_LOADER_FP8], 15, 3.1, 3.5, 280)                                 \
     RATES(X, grouped[AW_NARROW][AW_LOADER_INT4], 14, 3.1, 2.85, 300)                               \
+    RATES(X, grouped[AW_NARROW][AW_LOADER_FP4], 14, 3.1, 2.85, 300)                                \
     RATES(X, grouped[AW_WIDE][AW_LOADER_PLAIN], 17, 3.1, 4.0, 520)                                 \
     RATES(X, grouped[AW_WIDE][AW_LOADER_FP8], 17, 3.0, 2.7, 410)                                   \
     RATES(X, grouped[AW_WIDE][AW_LOADER_INT4], 17, 2.9, 2.14, 420)                                 \
+    RATES(X, grouped[AW_WIDE][AW_LOADER_FP4], 17, 2.9, 2.14, 420)                                  \
     X(shared_expert_apart_us, 10)                                                                  \
     X(stream_gemv.start_us, 1.2)                                                                   \
     X(stream_gemv.ramp_us, 0.5)                                                                    \
@@ -64,9 +66,11 @@
     X(stream_moe.start_us[AW_LOADER_PLAIN], 5)                                                     \
     X(stream_moe.start_us[AW_LOADER_FP8], 6)                                                       \
     X(stream_moe.start_us[AW_LOADER_INT4], 6)                                                      \
+    X(stream_moe.start_us[AW_LOADER_FP4], 6)                                                       \
     X(stream_moe.read_tb_s[AW_LOADER_PLAIN], 3.1)                                                  \
     X(stream_moe.read_tb_s[AW_LOADER_FP8], 2.85)                                                   \
     X(stream_moe.read_tb_s[AW_LOADER_INT4], 2.3)                                                   \
+    X(stream_moe.read_tb_s[AW_LOADER_FP4], 2.3)                                                    \
     X(stream_moe.tflop_s, 40)                                                                      \
     X(stream_moe.block_bytes_per_us, 5e4)                                                          \
     X(gemv.start_us, 2.2)                                                                          \
@@ -98,6 +102,7 @@
     RATES(X, decode[AW_LOADER_PLAIN], 6, 2.9, 5.5, 10)                                             \
     RATES(X, decode[AW_LOADER_FP8], 7.3, 2.65, 2.65, 5)                                            \
     RATES(X, decode[AW_LOADER_INT4], 6.3, 2.0, 2.0, 7)                                             \
+    RATES(X, decode[AW_LOADER_FP4], 6.3, 2.0, 2.0, 7)                                              \
     X(pack.start_us, 2.0)                                                                          \
     X(pack.bytes_per_us, 1.3e6)                                                                    \
     X(route.start_us, 2.0)                                                                         \

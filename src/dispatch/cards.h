@@ -15,6 +15,7 @@ typedef enum aw_loader {
     AW_LOADER_PLAIN,
     AW_LOADER_FP8,
     AW_LOADER_INT4,
+    AW_LOADER_FP4,
     AW_NO_LOADER,
     AW_LOADER_COUNT
 } aw_loader;
@@ -27,6 +28,9 @@ static inline aw_loader aw_loader_of(aw_dtype weights) {
         return AW_LOADER_PLAIN;
     case AW_F8_E4M3:
         return AW_LOADER_FP8;
+    case AW_MXFP4:
+    case AW_NVFP4:
+        return AW_LOADER_FP4;
     default:
         return AW_IS_INT4(weights) ? AW_LOADER_INT4 : AW_NO_LOADER;
     }

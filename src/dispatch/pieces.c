@@ -25,7 +25,7 @@ static bool halve(const aw_problem *problem, direction along, aw_extent *size) {
     int64_t *length = along == BATCH ? &size->batch : along == ROWS ? &size->m : &size->n;
     const bool pinned =
         along != BATCH && (p->y.pointers || (along == ROWS ? p->x.pointers : p->w.pointers));
-    const bool cuts_row_tile = along == COLUMNS && AW_IS_INT4(p->w.dtype) && *length <= 16;
+    const bool cuts_row_tile = along == COLUMNS && AW_IS_PACKED(p->w.dtype) && *length <= 16;
     if (problem->op == AW_OP_GROUPED || pinned || cuts_row_tile || *length == 1) {
         return false;
     }

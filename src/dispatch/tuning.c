@@ -36,7 +36,7 @@ static bool is_aligned(const aw_matrices_view *view) {
     const int64_t line = view->column_stride == 1 ? view->row_stride : view->column_stride;
     const uint64_t steps =
         (uint64_t)(line | view->batch_stride) * (uint64_t)aw_dtype_bytes(view->dtype);
-    return AW_IS_INT4(view->dtype) || ((uintptr_t)view->data | steps) % 16 == 0;
+    return AW_IS_PACKED(view->dtype) || ((uintptr_t)view->data | steps) % 16 == 0;
 }
 
 aw_tuning_key aw_problem_key(const aw_problem *problem, int64_t *tokens) {

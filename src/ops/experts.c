@@ -85,7 +85,7 @@ static aw_status add_gate_up(aw_call *call) {
     if (format->packed && p->width % format->row_multiple != 0) {
         return AW_FAIL(AW_INVALID_ARGUMENT,
                        "gate_up.shape[1] is %" PRId64
-                       ", but in int4 gate and up each have a multiple of 8 rows",
+                       ", but packed gate and up each have a multiple of 8 rows",
                        rows);
     }
     if (call->mlp.interleaved && aw_is_quantised(gate_up->dtype)) {

@@ -10,7 +10,7 @@ static aw_status check_packed_form(const char *name, const aw_tensor *weight) {
     const int last = weight->rank - 1;
     if (weight->shape[last - 1] % AW_ROW_TILE != 0) {
         return AW_FAIL(AW_INVALID_ARGUMENT,
-                       "%s.shape[%d] is %" PRId64 ", but packed int4 has a multiple of 8 rows",
+                       "%s.shape[%d] is %" PRId64 ", but packed weights have a multiple of 8 rows",
                        name, last - 1, weight->shape[last - 1]);
     }
     int64_t dense = 1;
@@ -18,7 +18,7 @@ static aw_status check_packed_form(const char *name, const aw_tensor *weight) {
         if (weight->shape[d] > 1 && weight->stride[d] != dense) {
             return AW_FAIL(AW_INVALID_ARGUMENT,
                            "%s.stride[%d] is %" PRId64 ", but must be %" PRId64
-                           ": packed int4 is dense and row-major",
+                           ": packed weights are dense and row-major",
                            name, d, weight->stride[d], dense);
         }
         if (__builtin_mul_overflow(dense, weight->shape[d], &dense)) {
@@ -26,8 +26,9 @@ static aw_status check_packed_form(const char *name, const aw_tensor *weight) {
         }
     }
     if ((uintptr_t)weight->data % AW_UNIT_BYTES != 0) {
-        return AW_FAIL(AW_INVALID_ARGUMENT, "%s.data is %p, but packed int4 is aligned to 16 bytes",
-                       name, weight->data);
+        return AW_FAIL(AW_INVALID_ARGUMENT,
+                       "%s.data is %p, but packed weights are aligned to 16 bytes", name,
+                       weight->data);
     }
     return AW_OK;
 }
@@ -39,7 +40,7 @@ static aw_status add_packed(aw_operands *operands, const char *name, aw_tensor *
     AW_TRY(check_packed_form(name, weight));
     const int64_t rows = weight->shape[rank - 2];
     const int64_t columns = weight->shape[rank - 1];
-    const int64_t matrix_bytes = aw_int4_bytes((aw_dtype)weight->dtype, rows, columns);
+    const int64_t matrix_bytes = aw_packed_bytes((aw_dtype)weight->dtype, rows, columns);
     int64_t bytes;
     if (matrix_bytes < 0 ||
         __builtin_mul_overflow(matrix_bytes, rank == 3 ? weight->shape[0] : 1, &bytes)) {

@@ -4,7 +4,7 @@
 
 #include "ops/operands.h"
 
-/* As aw_add_operand, for weights that multiply inputs of this type. Packed int4 gets the strides
+/* As aw_add_operand, for weights that multiply inputs of this type. Packed ones get the strides
  * that aw_matrices_view describes. */
 aw_status aw_add_weight(aw_operands *operands, const char *name, aw_tensor *weight, aw_role role,
                         int rank, int32_t input_dtype);

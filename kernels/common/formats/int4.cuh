@@ -1,27 +1,15 @@
 // The loader of packed int4 weights.
 #pragma once
 
-#include "common/formats/quantised.cuh"
+#include "common/formats/records.cuh"
 
 namespace aw {
 
-constexpr int kRecordUnits = AW_RECORD_COLUMNS / AW_UNIT_COLUMNS;
-
-__device__ inline const char *record_of(const Quantised &matrix, unsigned row, uint64_t unit) {
-    return matrix.numbers + (row - row % AW_ROW_TILE) * matrix.row_stride +
-           unit / kRecordUnits * static_cast<unsigned>(AW_RECORD_BYTES(matrix.dtype));
-}
-
-__device__ inline const char *unit_of(const Quantised &matrix, unsigned row, uint64_t unit) {
-    return record_of(matrix, row, unit) +
-           AW_UNIT_OFFSET(row % AW_ROW_TILE, static_cast<unsigned>(unit % kRecordUnits));
-}
-
-__device__ inline const char *word_of(const Quantised &matrix, unsigned row, uint64_t unit) {
-    const unsigned group =
-        static_cast<unsigned>(unit % kRecordUnits) >> (matrix.dtype - AW_INT4_G32);
-    return record_of(matrix, row, unit) + AW_WORD_OFFSET(row % AW_ROW_TILE, group);
-}
+struct Int4Layout {
+    __device__ static unsigned record_bytes(int dtype) { return AW_INT4_RECORD_BYTES(dtype); }
+    __device__ static int word_shift(int dtype) { return dtype - AW_INT4_G32; }
+};
+using Int4Records = Records<Int4Layout>;
 
 __device__ inline unsigned zero_point(unsigned word) { return word & AW_ZERO_POINT_MASK; }
 
@@ -39,8 +27,7 @@ __device__ inline float int4_number(unsigned bits, int shift, unsigned word) {
 
 // Of a column within its unit.
 __device__ inline float int4_number_at(const void *unit, unsigned column, unsigned word) {
-    const unsigned value = load_as<uint16_t>(static_cast<const char *>(unit) + column % 8 * 2);
-    return int4_number(value >> column / 8 * 4, 0, word);
+    return int4_number(bits_at(unit, column), 0, word);
 }
 
 struct Int4Piece {
@@ -51,8 +38,8 @@ struct Int4Piece {
     __device__ static bool takes(int dtype) { return AW_IS_INT4(dtype); }
 
     __device__ static Int4Piece load(const Quantised &matrix, int row, uint64_t piece) {
-        return {load_16_bytes(unit_of(matrix, row, piece)),
-                load_as<unsigned>(word_of(matrix, row, piece))};
+        return {load_16_bytes(Int4Records::unit_of(matrix, row, piece)),
+                load_as<unsigned>(Int4Records::word_of(matrix, row, piece))};
     }
 
     __device__ float number(int column) const {

@@ -1,12 +1,13 @@
 // Every loader. A Piece is what a lane loads of one row at a time: kColumns weights with one scale.
 #pragma once
 
+#include "common/formats/fp4.cuh"
 #include "common/formats/fp8.cuh"
 #include "common/formats/int4.cuh"
 
 namespace aw {
 
-// One weight of either format, for rows that are unaligned and for the ends of the others.
+// One weight of any format, for rows that are unaligned and for the ends of the others.
 struct LonePiece {
     static constexpr int kColumns = 1;
     float value, scale;
@@ -21,9 +22,17 @@ struct LonePiece {
                     Fp8Scale::load(matrix, row, column / AW_FP8_BLOCK).value()};
         }
         const uint64_t unit = column / AW_UNIT_COLUMNS;
-        const unsigned word = load_as<unsigned>(word_of(matrix, row, unit));
-        return {int4_number_at(unit_of(matrix, row, unit), column % AW_UNIT_COLUMNS, word),
-                int4_scale(word)};
+        if (AW_IS_FP4(matrix.dtype)) {
+            const Fp4Piece piece = Fp4Piece::load(matrix, row, unit);
+            const unsigned own = column % AW_UNIT_COLUMNS;
+            return {fp4_number(bits_at(Fp4Records::unit_of(matrix, row, unit), own)) *
+                        piece.factor(own / 16),
+                    piece.global};
+        }
+        const unsigned word = load_as<unsigned>(Int4Records::word_of(matrix, row, unit));
+        return {
+            int4_number_at(Int4Records::unit_of(matrix, row, unit), column % AW_UNIT_COLUMNS, word),
+            int4_scale(word)};
     }
 
     __device__ float number(int) const { return value; }

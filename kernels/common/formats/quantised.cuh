@@ -1,5 +1,5 @@
-// What the loaders of quantised weights share. A number, q - z or the stored FP8 value, is exact in
-// any type, and its scale multiplies an fp32 sum. src/core/layouts.h has the layouts.
+// What the loaders of quantised weights share. A number, such as q - z or the stored FP8 value, is
+// exact in any type, and its scale multiplies an fp32 sum. src/core/layouts.h has the layouts.
 #pragma once
 
 #include "common/access.cuh"

@@ -312,6 +312,7 @@ __device__ void decode_down(const aw_down_args &args) {
         if (args.vectors) {
             add_steps<T, QuantisedPieces<T, Int4Piece>, true>(sums, args, token, own_feature);
             add_steps<T, QuantisedPieces<T, Fp8Piece>, true>(sums, args, token, own_feature);
+            add_steps<T, QuantisedPieces<T, Fp4Piece>, true>(sums, args, token, own_feature);
         } else {
             add_steps<T, QuantisedPieces<T, LonePiece>, true>(sums, args, token, own_feature);
         }

@@ -106,7 +106,7 @@ static int64_t feature_sets(const aw_problem *problem) {
 
 /* The weights in a lane's load of sixteen bytes. */
 static int64_t piece_columns(aw_dtype weights) {
-    if (AW_IS_INT4(weights)) {
+    if (AW_IS_PACKED(weights)) {
         return AW_UNIT_COLUMNS;
     }
     return weights == AW_F8_E4M3 ? 16 : (weights == AW_F32 ? 4 : 8);

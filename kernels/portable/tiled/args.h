@@ -20,8 +20,8 @@ enum {
     /* Quantised weights have a ring of their own: loaders.cuh. */
     AW_FP8_STAGES = 4,
     AW_FP8_STAGE_BYTES = 8320,
-    AW_INT4_STAGES = 5,
-    AW_INT4_STAGE_BYTES = 5248
+    AW_PACKED_STAGES = 5,
+    AW_PACKED_STAGE_BYTES = 5248
 };
 
 #endif

@@ -6,14 +6,14 @@
 
 static int stage_bytes(int tile_rows, aw_dtype weights) {
     const int input_bytes = tile_rows * AW_TILED_DEPTH_BYTES;
-    if (AW_IS_INT4(weights)) {
-        return input_bytes + AW_INT4_STAGE_BYTES;
+    if (AW_IS_PACKED(weights)) {
+        return input_bytes + AW_PACKED_STAGE_BYTES;
     }
     return input_bytes + (weights == AW_F8_E4M3 ? AW_FP8_STAGE_BYTES : 2 * input_bytes);
 }
 
 static int stages_for(const aw_device_props *props, int tile_rows, aw_dtype weights) {
-    const int most = AW_IS_INT4(weights)     ? AW_INT4_STAGES
+    const int most = AW_IS_PACKED(weights)   ? AW_PACKED_STAGES
                      : weights == AW_F8_E4M3 ? AW_FP8_STAGES
                                              : AW_TILED_MAX_STAGES;
     /* Without asynchronous copies, a third stage would only keep other blocks out. */

@@ -72,11 +72,9 @@ __device__ inline unsigned exact_pair(bf16, unsigned halves) {
 }
 __device__ inline unsigned exact_pair(f16, unsigned halves) { return halves; }
 
-// A stage offers the tile primitive `number`, and to mma.sync `pair`: the numbers of an even column
-// and the next, as two T. A column is given as a multiple of 8 and the rest.
-struct Int4Stage {
+template <typename Places> struct PackedStage {
     using Numbers = StagedNumbers<2>;
-    static constexpr int kStages = AW_INT4_STAGES;
+    static constexpr int kStages = AW_PACKED_STAGES;
     static constexpr float kShortfall = 1.0F;
     static constexpr int kWordCopies = 2 * kLoadedRows / 4;
     static constexpr int kCopies = Numbers::kCopies + kWordCopies;
@@ -90,17 +88,26 @@ struct Int4Stage {
         const int unit = is_words ? word_copy * 4 / kLoadedRows : index % 2;
         const Quantised matrix = weights.matrix(row);
         const auto from = [&](int own) {
-            return is_words ? word_of(matrix, weights.feature(row, 4), own)
-                            : unit_of(matrix, weights.feature(row), own);
+            return is_words ? Places::word_of(matrix, weights.feature(row, 4), own)
+                            : Places::unit_of(matrix, weights.feature(row), own);
         };
         return {from(unit), static_cast<int>(from(unit + 2) - from(unit)),
-                AW_RECORD_BYTES(matrix.dtype),
+                static_cast<int>(Places::record_bytes(matrix.dtype)),
                 is_words ? Numbers::kChunks + word_copy : Numbers::place(row, unit)};
     }
 
     // Records are aligned and whole.
     __device__ static uint4 load_edge(const char *from, int, int) { return load_16_bytes(from); }
 
+    __device__ unsigned word(int row, int unit) const {
+        return load_as<unsigned>(&words[unit][row]);
+    }
+};
+
+// A stage's Scales give a view of it, which offers the tile primitive `number`, and to mma.sync
+// `pair`: the numbers of an even column and the next, as two T. A column is given as a multiple of
+// 8 and the rest.
+struct Int4Stage : PackedStage<Int4Records> {
     __device__ float number(int row, unsigned eights, unsigned rest) const {
         const unsigned unit = eights / AW_UNIT_COLUMNS;
         return int4_number_at(numbers.at(row, unit), eights % AW_UNIT_COLUMNS + rest,
@@ -121,18 +128,63 @@ struct Int4Stage {
     __device__ static unsigned unit_powers(f16) { return 0x64006400U; }
 #endif
 
-    __device__ unsigned word(int row, int unit) const {
-        return load_as<unsigned>(&words[unit][row]);
-    }
-
     struct Scales {
         int group_columns, first_row;
 
         __device__ Scales(const TileWeights &weights, int row)
             : group_columns(AW_GROUP_COLUMNS(weights.first.dtype)), first_row(row) {}
+        __device__ static const Int4Stage &view(const Int4Stage &stage) { return stage; }
         __device__ void begin_step(int) {}
         __device__ float of(const Int4Stage &stage, int row, int k) const {
             return int4_scale(stage.word(first_row + row, k / AW_UNIT_COLUMNS));
+        }
+    };
+};
+
+// A group is a unit. Its scale is MXFP4's own, or NVFP4's global one: each of NVFP4's block scales
+// goes into its numbers, which 16 bits still hold exactly.
+struct Fp4Stage : PackedStage<Fp4Records> {
+    struct View {
+        const Fp4Stage &stage;
+        bool nv;
+
+        __device__ float number(int row, unsigned eights, unsigned rest) const {
+            const unsigned bits = bits_at(stage.numbers.at(row, eights / AW_UNIT_COLUMNS),
+                                          eights % AW_UNIT_COLUMNS + rest);
+            const float scale =
+                nv ? block_scale(AW_NVFP4, stage.word(row, 0) >> eights / 16 * 8) : 1.0F;
+            return fp4_number(bits) * (kFp4Shortfall * scale);
+        }
+
+        template <typename T>
+        __device__ unsigned pair(int row, unsigned eights, unsigned rest) const {
+            const T both[2] = {from_float<T>(number(row, eights, rest)),
+                               from_float<T>(number(row, eights, rest + 1))};
+            unsigned bits;
+            memcpy(&bits, both, sizeof bits);
+            return bits;
+        }
+    };
+
+    struct Scales {
+        static constexpr int group_columns = AW_UNIT_COLUMNS;
+        bool nv;
+        int first_row, first_unit = 0;
+        float globals[2]; // of the warp's two row tiles
+
+        __device__ Scales(const TileWeights &weights, int row)
+            : nv(weights.first.dtype == AW_NVFP4),
+              first_row(row), globals{global_scale(weights.matrix(row), weights.feature(row), 0),
+                                      global_scale(weights.matrix(row),
+                                                   weights.feature(row + AW_ROW_TILE), 0)} {}
+        __device__ View view(const Fp4Stage &stage) const { return {stage, nv}; }
+        __device__ void begin_step(int step) { first_unit = step % 2 * 2; }
+        __device__ float of(const Fp4Stage &stage, int row, int k) const {
+            const float first = globals[0];
+            const float second = globals[1];
+            const int unit = first_unit + k / AW_UNIT_COLUMNS;
+            return nv ? (row < AW_ROW_TILE ? first : second)
+                      : block_scale(AW_MXFP4, stage.word(first_row + row, 0) >> 8 * unit);
         }
     };
 };
@@ -191,6 +243,8 @@ struct Fp8Stage {
             loaded[0] = loaded[1] = {0, matrix.scale_dtype};
         }
 
+        __device__ static const Fp8Stage &view(const Fp8Stage &stage) { return stage; }
+
         __device__ void begin_step(unsigned step) {
             if (step % 2 == 0 && !by_row) {
                 loaded[0] = Fp8Scale::load(from[0] + step / 2 * stride, loaded[0].dtype);
@@ -210,7 +264,9 @@ struct Fp8Stage {
     };
 };
 
-static_assert(sizeof(Int4Stage) == AW_INT4_STAGE_BYTES && sizeof(Fp8Stage) == AW_FP8_STAGE_BYTES,
+static_assert(sizeof(Fp4Stage) == AW_PACKED_STAGE_BYTES &&
+                  sizeof(Int4Stage) == AW_PACKED_STAGE_BYTES &&
+                  sizeof(Fp8Stage) == AW_FP8_STAGE_BYTES,
               "the launcher must know the stages' sizes");
 
 // A ring of quantised weights beside the ring of inputs, with the same stage numbers. Each step is
@@ -218,7 +274,7 @@ static_assert(sizeof(Int4Stage) == AW_INT4_STAGE_BYTES && sizeof(Fp8Stage) == AW
 template <typename Stage, typename Sums, int kRowTiles, int kThreads> struct TileLoader {
     static constexpr int kStages = Stage::kStages;
     static constexpr int kPasses = ceil_div(Stage::kCopies, kThreads);
-    using Operand = decltype(Sums::unpack_b(Stage{}, 0, 0));
+    using Operand = decltype(Sums::unpack_b(Fp8Stage{}, 0, 0));
     using Tiles = Sums[kRowTiles][1];
 
     Stage *const stages;
@@ -277,7 +333,7 @@ template <typename Stage, typename Sums, int kRowTiles, int kThreads> struct Til
     }
 
     __device__ Operand load(int stage, int k) const {
-        return Sums::unpack_b(stages[stage], first_row(), k);
+        return Sums::unpack_b(scales.view(stages[stage]), first_row(), k);
     }
 
     __device__ void begin_step(int step) { scales.begin_step(step); }

@@ -398,6 +398,8 @@ template <typename T, int kTokens, typename Sums, bool kQuantised = false> struc
             block.sum(sources, loader, sums);
         } else if (args.weight.first.dtype == AW_F8_E4M3) {
             block.template sum_quantised<Fp8Stage>(sources, sums);
+        } else if (AW_IS_FP4(args.weight.first.dtype)) {
+            block.template sum_quantised<Fp4Stage>(sources, sums);
         } else {
             block.template sum_quantised<Int4Stage>(sources, sums);
         }

@@ -4,8 +4,7 @@
 #include "core/layouts.h"
 #include "core/sizes.h"
 #include "core/status.h"
-#include "ops/operands.h"
-#include "ops/weight_operands.h"
+#include "ops/pack/records.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -33,14 +32,7 @@ typedef struct unit_values {
 } unit_values;
 
 int64_t aw_int4_bytes(aw_dtype dtype, int64_t rows, int64_t columns) {
-    if (!AW_IS_INT4(dtype) || rows < 0 || rows % AW_ROW_TILE != 0 || columns < 0) {
-        return -1;
-    }
-    const int64_t records = columns / AW_RECORD_COLUMNS + (columns % AW_RECORD_COLUMNS != 0);
-    int64_t bytes;
-    const bool overflow = __builtin_mul_overflow(records, rows / AW_ROW_TILE, &bytes) ||
-                          __builtin_mul_overflow(bytes, AW_RECORD_BYTES(dtype), &bytes);
-    return overflow ? -1 : bytes;
+    return AW_IS_INT4(dtype) ? aw_packed_bytes(dtype, rows, columns) : -1;
 }
 
 static uint32_t *word_at(const aw_tensor *words, int64_t row, int64_t column) {
@@ -224,28 +216,17 @@ static void unpack_record(const aw_int4_desc *to, int64_t row_tile, int64_t inde
     }
 }
 
-typedef struct side {
-    int64_t size;
-    const char *meaning;
-} side;
-
-static aw_status add_matrix(aw_operands *operands, const char *name, aw_tensor *tensor,
-                            aw_role role, unsigned types, side rows, side columns) {
-    AW_TRY(aw_add_operand(operands, name, tensor, role, 2, types));
-    AW_TRY(aw_expect_size(name, tensor, 0, rows.size, rows.meaning));
-    return aw_expect_size(name, tensor, 1, columns.size, columns.meaning);
-}
-
 static aw_status add_qweight(aw_operands *operands, aw_int4_desc *desc, aw_role role) {
     const int64_t n = desc->packed.shape[0];
     const int64_t k = desc->packed.shape[1];
     if (desc->layout == AW_AWQ) {
-        return add_matrix(operands, "qweight", &desc->qweight, role, AW_TYPE(AW_I32),
-                          (side){k, "K, for AWQ"}, (side){n / WORD_NUMBERS, "N / 8, for AWQ"});
+        return aw_add_matrix(operands, "qweight", &desc->qweight, role, AW_TYPE(AW_I32),
+                             (aw_side){k, "K, for AWQ"},
+                             (aw_side){n / WORD_NUMBERS, "N / 8, for AWQ"});
     }
-    return add_matrix(operands, "qweight", &desc->qweight, role, AW_TYPE(AW_I32),
-                      (side){aw_ceil_div(k, WORD_NUMBERS), "K / 8, for GPTQ"},
-                      (side){n, "N, for GPTQ"});
+    return aw_add_matrix(operands, "qweight", &desc->qweight, role, AW_TYPE(AW_I32),
+                         (aw_side){aw_ceil_div(k, WORD_NUMBERS), "K / 8, for GPTQ"},
+                         (aw_side){n, "N, for GPTQ"});
 }
 
 static aw_status check_order(aw_operands *operands, aw_int4_desc *desc) {
@@ -338,19 +319,18 @@ static aw_status check_tensors(aw_int4_desc *desc, aw_role role) {
         return AW_FAIL(AW_UNSUPPORTED, "layout is %" PRId64 ", but only AW_GPTQ_V2 is unpacked to",
                        desc->layout);
     }
-    AW_TRY(aw_check_form("packed", &desc->packed, 2, AW_INT4_TYPES));
     aw_operands operands = {0};
-    AW_TRY(aw_add_weight(&operands, "packed", &desc->packed,
-                         role == AW_INPUT ? AW_OUTPUT : AW_INPUT, 2, AW_BF16));
+    AW_TRY(aw_add_packed(&operands, &desc->packed, role, AW_INT4_TYPES));
     const int64_t n = desc->packed.shape[0];
-    const side groups = {aw_ceil_div(desc->packed.shape[1], AW_GROUP_COLUMNS(desc->packed.dtype)),
-                         "one for each group"};
+    const aw_side groups = {
+        aw_ceil_div(desc->packed.shape[1], AW_GROUP_COLUMNS(desc->packed.dtype)),
+        "one for each group"};
     AW_TRY(add_qweight(&operands, desc, role));
-    AW_TRY(add_matrix(&operands, "scales", &desc->scales, role, AW_TYPE(AW_F16) | AW_TYPE(AW_BF16),
-                      groups, (side){n, "N"}));
+    AW_TRY(aw_add_matrix(&operands, "scales", &desc->scales, role,
+                         AW_TYPE(AW_F16) | AW_TYPE(AW_BF16), groups, (aw_side){n, "N"}));
     if (aw_is_given(&desc->qzeros) || desc->layout == AW_AWQ || role == AW_OUTPUT) {
-        AW_TRY(add_matrix(&operands, "qzeros", &desc->qzeros, role, AW_TYPE(AW_I32), groups,
-                          (side){n / WORD_NUMBERS, "N / 8"}));
+        AW_TRY(aw_add_matrix(&operands, "qzeros", &desc->qzeros, role, AW_TYPE(AW_I32), groups,
+                             (aw_side){n / WORD_NUMBERS, "N / 8"}));
     }
     AW_TRY(check_order(&operands, desc));
     if (desc->layout == AW_GPTQ && aw_is_given(&desc->qzeros)) {
@@ -370,8 +350,7 @@ static aw_status convert(const aw_int4_desc *desc, aw_role role) {
     for (int64_t record = 0; packed->shape[0] > 0 && record * AW_RECORD_COLUMNS < packed->shape[1];
          record++) {
         for (int64_t row_tile = 0; row_tile < packed->shape[0] / AW_ROW_TILE; row_tile++) {
-            char *at = (char *)packed->data + row_tile * AW_ROW_TILE * packed->stride[0] +
-                       record * AW_RECORD_BYTES(packed->dtype);
+            char *at = aw_record_at(packed, row_tile, record);
             (role == AW_INPUT ? pack_record : unpack_record)(&own, row_tile, record, at);
         }
     }

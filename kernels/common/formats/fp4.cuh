@@ -1,0 +1,65 @@
+// The loader of packed MXFP4 and NVFP4 weights.
+#pragma once
+
+#include "common/formats/records.cuh"
+
+namespace aw {
+
+struct Fp4Layout {
+    __device__ static unsigned record_bytes(int dtype) { return AW_FP4_RECORD_BYTES(dtype); }
+    __device__ static int word_shift(int dtype) { return dtype == AW_NVFP4 ? 1 : 2; }
+};
+using Fp4Records = Records<Fp4Layout>;
+
+// Moved into an fp16's fields, an E2M1 number comes out this many times too small.
+constexpr float kFp4Shortfall = 16384.0F;
+
+// From the lowest four bits.
+__device__ inline float fp4_number(unsigned bits) {
+    return float_of_bits<f16>(and_or(bits << 12, 0x8000U, bits << 9 & 0x0E00U));
+}
+
+// From the lowest byte.
+__device__ inline float block_scale(int dtype, unsigned bits) {
+    return __uint_as_float(((bits & 0xFFU) << AW_SCALE_SHIFT(dtype)) + AW_SCALE_BASE(dtype));
+}
+
+__device__ inline float global_scale(const Quantised &matrix, unsigned row, uint64_t unit) {
+    return matrix.dtype == AW_NVFP4
+               ? load_as<float>(Fp4Records::record_of(matrix, row, unit) + AW_GLOBAL_SCALE_OFFSET)
+               : 1.0F;
+}
+
+struct Fp4Piece {
+    static constexpr int kColumns = AW_UNIT_COLUMNS;
+    uint4 numbers;
+    unsigned word;
+    float global;
+    int dtype, first_byte; // of the word, which serves other units too
+
+    __device__ static bool takes(int dtype) { return AW_IS_FP4(dtype); }
+
+    __device__ static Fp4Piece load(const Quantised &matrix, int row, uint64_t piece) {
+        const int unit = static_cast<int>(piece % kRecordUnits);
+        return {load_16_bytes(Fp4Records::unit_of(matrix, row, piece)),
+                load_as<unsigned>(Fp4Records::word_of(matrix, row, piece)),
+                global_scale(matrix, row, piece), matrix.dtype,
+                matrix.dtype == AW_NVFP4 ? unit % 2 * 2 : unit};
+    }
+
+    // Of 16 columns.
+    __device__ float factor(int half) const {
+        return kFp4Shortfall *
+               block_scale(dtype, word >> 8 * (first_byte + (dtype == AW_NVFP4 ? half : 0)));
+    }
+
+    __device__ float number(int column) const {
+        const unsigned words[] = {numbers.x, numbers.y, numbers.z, numbers.w};
+        return fp4_number(words[column % 8 / 2] >> (column % 2 * 16 + column / 8 * 4)) *
+               factor(column / 16);
+    }
+
+    __device__ float add_scaled(float dot, float sum) const { return fmaf(dot, global, sum); }
+};
+
+} // namespace aw
