@@ -1,18 +1,21 @@
 /* A checkpoint's MXFP4 or NVFP4 tensors into the layout of core/layouts.h and back, on the host. */
 #include "core/descriptor.h"
-#include "core/elements.h"
 #include "core/sizes.h"
 #include "ops/pack/records.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 enum {
     RECORD_UNITS = AW_RECORD_COLUMNS / AW_UNIT_COLUMNS,
     ROW_BYTES = AW_RECORD_COLUMNS / 2, /* of numbers, in a record */
-    SIGN = 0x80,                       /* of an E4M3 scale */
-    BOTH_SIGNS = 0x88                  /* of two numbers */
+    WORD_COLUMNS = 16,                 /* of 64 bits, which are a block of NVFP4 */
+    ROW_WORDS = AW_RECORD_COLUMNS / WORD_COLUMNS,
+    SIGN = 0x80 /* of an E4M3 scale */
 };
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a word's first column is its lowest");
 
 int64_t aw_fp4_bytes(aw_dtype dtype, int64_t rows, int64_t columns) {
     return AW_IS_FP4(dtype) ? aw_packed_bytes(dtype, rows, columns) : -1;
@@ -26,10 +29,16 @@ static float *global_scale_of(const aw_fp4_desc *desc, int64_t row_tile) {
     return (float *)desc->global_scales.data + row_tile * desc->global_scales.stride[0];
 }
 
-/* Of a size. 0 stays 0. */
+/* As aw_ceil_div, for any count: nothing bounds the columns of a matrix without rows. */
+static int64_t parts_of(int64_t columns, int part) {
+    return columns / part + (columns % part != 0);
+}
+
+/* Of a scale without its sign. 0 stays 0. */
 static uint8_t e5m3_of(uint8_t e4m3) {
-    const uint32_t bits = aw_float_to_bits(aw_e4m3_to_float(e4m3));
-    return e4m3 == 0 ? 0 : (uint8_t)((bits - AW_SCALE_BASE(AW_NVFP4)) >> AW_SCALE_SHIFT(AW_NVFP4));
+    static const uint8_t of_subnormal[] = {0, 8, 16, 20, 24, 26, 28, 30};
+    _Static_assert(AW_NVFP4_BIAS == 10, "the least of them, 2^-9, has the exponent 1");
+    return e4m3 < 8 ? of_subnormal[e4m3] : (uint8_t)(e4m3 + ((AW_NVFP4_BIAS - 7) << 3));
 }
 
 static uint8_t e4m3_of(uint8_t e5m3) {
@@ -40,96 +49,130 @@ static uint8_t e4m3_of(uint8_t e5m3) {
     return e5m3 == 0 ? 0 : (uint8_t)((8 | (e5m3 & 7)) >> (1 - exponent));
 }
 
-/* A checkpoint has a unit's column c at nibble c, and a record at this one. */
-static int packed_nibble(int column) { return column % 8 * 4 + column / 8; }
+/* Exchanges the bits of `low` with those `distance` above them. */
+static uint64_t exchange(uint64_t word, uint64_t low, int distance) {
+    const uint64_t changes = (word ^ word >> distance) & low;
+    return word ^ changes ^ changes << distance;
+}
 
-static void turn_unit(const uint8_t *from, uint8_t *to, bool packs) {
-    uint8_t nibbles[AW_UNIT_COLUMNS];
-    for (int column = 0; column < AW_UNIT_COLUMNS; column++) {
-        const int source = packs ? column : packed_nibble(column);
-        nibbles[packs ? packed_nibble(column) : column] = from[source / 2] >> source % 2 * 4 & 15;
-    }
-    for (size_t i = 0; i < AW_UNIT_BYTES; i++) {
-        to[i] = (uint8_t)(nibbles[2 * i] | nibbles[2 * i + 1] << 4);
+static void exchange_across(uint64_t unit[2]) {
+    const uint64_t changes = (unit[0] >> 16 ^ unit[1]) & 0x0000FFFF0000FFFF;
+    unit[0] ^= changes << 16;
+    unit[1] ^= changes;
+}
+
+/* A checkpoint has a unit's column 8 i + p at that nibble, and a record at nibble 4 p + i. Each
+ * step swaps two bits of a nibble's index: 4 with 2, 3 with 1, 2 with 1, and 2 with 0. */
+static void pack_unit(uint64_t unit[2]) {
+    exchange_across(unit);
+    for (int i = 0; i < 2; i++) {
+        unit[i] = exchange(unit[i], 0x00000000FF00FF00, 24);
+        unit[i] = exchange(unit[i], 0x0000FF000000FF00, 8);
+        unit[i] = exchange(unit[i], 0x0000F0F00000F0F0, 12);
     }
 }
 
-/* One row of one record. */
+static void unpack_unit(uint64_t unit[2]) {
+    for (int i = 0; i < 2; i++) {
+        unit[i] = exchange(unit[i], 0x0000F0F00000F0F0, 12);
+        unit[i] = exchange(unit[i], 0x0000FF000000FF00, 8);
+        unit[i] = exchange(unit[i], 0x00000000FF00FF00, 24);
+    }
+    exchange_across(unit);
+}
+
+/* Up to a row of a record. */
+static void copy_numbers(uint8_t *to, int64_t to_step, const uint8_t *from, int64_t from_step,
+                         int64_t columns) {
+    if (columns == AW_RECORD_COLUMNS && to_step == 1 && from_step == 1) {
+        memcpy(to, from, ROW_BYTES);
+        return;
+    }
+    for (int64_t i = 0; 2 * i < columns; i++) {
+        to[i * to_step] = from[i * from_step];
+    }
+}
+
+/* Where one record's columns lie in the checkpoint's tensors. It is passed by value, since a store
+ * of a byte could change whatever lies behind a pointer. */
 typedef struct stretch {
-    int64_t row, first_byte, first_block;
-    int columns, bytes, blocks; /* before K */
-    int block_bytes;
+    uint8_t *numbers, *scales;
+    int64_t number_strides[2], scale_strides[2];
+    int64_t columns, blocks; /* before K */
+    bool nv;
 } stretch;
 
-static stretch stretch_of(const aw_tensor *packed, int64_t row, int64_t index) {
-    const int block = AW_BLOCK_COLUMNS(packed->dtype);
-    const int columns =
-        (int)aw_min(packed->shape[1] - index * AW_RECORD_COLUMNS, AW_RECORD_COLUMNS);
-    return (stretch){row,      index * ROW_BYTES, index * (AW_RECORD_COLUMNS / block),
-                     columns,  (columns + 1) / 2, (columns + block - 1) / block,
-                     block / 2};
+static stretch stretch_of(const aw_fp4_desc *desc, int64_t row_tile, int64_t index) {
+    const bool nv = desc->packed.dtype == AW_NVFP4;
+    const int64_t first = index * AW_RECORD_COLUMNS;
+    const int64_t columns = aw_min(desc->packed.shape[1] - first, AW_RECORD_COLUMNS);
+    const int block = AW_BLOCK_COLUMNS(desc->packed.dtype);
+    return (stretch){byte_at(&desc->numbers, row_tile * AW_ROW_TILE, first / 2),
+                     byte_at(&desc->scales, row_tile * AW_ROW_TILE, first / block),
+                     {desc->numbers.stride[0], desc->numbers.stride[1]},
+                     {desc->scales.stride[0], desc->scales.stride[1]},
+                     columns,
+                     parts_of(columns, block),
+                     nv};
 }
 
-/* The record is all zeros, which is what its columns past K stay. */
-static void pack_row(const aw_fp4_desc *from, stretch own, uint8_t *record) {
-    uint8_t numbers[ROW_BYTES] = {0};
-    const uint8_t *source = byte_at(&from->numbers, own.row, own.first_byte);
-    for (int i = 0; i < own.bytes; i++) {
-        numbers[i] = source[i * from->numbers.stride[1]];
-    }
-    for (int block = 0; block < own.blocks; block++) {
-        uint8_t scale = *byte_at(&from->scales, own.row, own.first_block + block);
-        if (from->packed.dtype == AW_NVFP4) {
-            const uint8_t size = scale & (SIGN - 1);
-            for (int i = block * own.block_bytes;
-                 (size == 0 || size != scale) && i < (block + 1) * own.block_bytes; i++) {
-                numbers[i] = size == 0 ? 0 : numbers[i] ^ BOTH_SIGNS;
-            }
-            scale = e5m3_of(size);
+static void pack_row(stretch from, int64_t row, uint8_t *record) {
+    uint64_t words[ROW_WORDS] = {0};
+    copy_numbers((uint8_t *)words, 1, from.numbers + row * from.number_strides[0],
+                 from.number_strides[1], from.columns);
+    for (int64_t block = 0; block < from.blocks; block++) {
+        uint8_t scale = from.scales[row * from.scale_strides[0] + block * from.scale_strides[1]];
+        if (from.nv) {
+            words[block] ^= scale / SIGN * 0x8888888888888888;
+            scale = e5m3_of(scale % SIGN);
+            words[block] = scale ? words[block] : 0;
         }
-        record[AW_SCALE_OFFSET(own.row % AW_ROW_TILE, block)] = scale;
+        record[AW_SCALE_OFFSET(row, block)] = scale;
     }
-    numbers[own.bytes - 1] &= own.columns % 2 ? 15 : 255;
+    if (from.columns % WORD_COLUMNS != 0) {
+        words[from.columns / WORD_COLUMNS] &= (UINT64_C(1) << from.columns % WORD_COLUMNS * 4) - 1;
+    }
     for (int64_t unit = 0; unit < RECORD_UNITS; unit++) {
-        turn_unit(numbers + unit * AW_UNIT_BYTES,
-                  record + AW_UNIT_OFFSET(own.row % AW_ROW_TILE, unit), true);
+        pack_unit(words + 2 * unit);
+        memcpy(record + AW_UNIT_OFFSET(row, unit), words + 2 * unit, AW_UNIT_BYTES);
     }
 }
 
-static void unpack_row(const aw_fp4_desc *to, stretch own, const uint8_t *record) {
-    uint8_t numbers[ROW_BYTES];
+static void unpack_row(stretch to, int64_t row, const uint8_t *record) {
+    uint64_t words[ROW_WORDS];
     for (int64_t unit = 0; unit < RECORD_UNITS; unit++) {
-        turn_unit(record + AW_UNIT_OFFSET(own.row % AW_ROW_TILE, unit),
-                  numbers + unit * AW_UNIT_BYTES, false);
+        memcpy(words + 2 * unit, record + AW_UNIT_OFFSET(row, unit), AW_UNIT_BYTES);
+        unpack_unit(words + 2 * unit);
     }
-    uint8_t *target = byte_at(&to->numbers, own.row, own.first_byte);
-    for (int i = 0; i < own.bytes; i++) {
-        target[i * to->numbers.stride[1]] = numbers[i];
-    }
-    for (int block = 0; block < own.blocks; block++) {
-        const uint8_t scale = record[AW_SCALE_OFFSET(own.row % AW_ROW_TILE, block)];
-        *byte_at(&to->scales, own.row, own.first_block + block) =
-            to->packed.dtype == AW_NVFP4 ? e4m3_of(scale) : scale;
+    copy_numbers(to.numbers + row * to.number_strides[0], to.number_strides[1],
+                 (const uint8_t *)words, 1, to.columns);
+    for (int64_t block = 0; block < to.blocks; block++) {
+        const uint8_t scale = record[AW_SCALE_OFFSET(row, block)];
+        to.scales[row * to.scale_strides[0] + block * to.scale_strides[1]] =
+            to.nv ? e4m3_of(scale) : scale;
     }
 }
 
 static void pack_record(const aw_fp4_desc *from, int64_t row_tile, int64_t index) {
     uint8_t *record = (uint8_t *)aw_record_at(&from->packed, row_tile, index);
-    memset(record, 0, AW_FP4_RECORD_BYTES(from->packed.dtype));
-    for (int64_t row = row_tile * AW_ROW_TILE; row < (row_tile + 1) * AW_ROW_TILE; row++) {
-        pack_row(from, stretch_of(&from->packed, row, index), record);
+    const stretch own = stretch_of(from, row_tile, index);
+    memset(record + AW_RECORD_NUMBER_BYTES, 0,
+           AW_FP4_RECORD_BYTES(from->packed.dtype) - AW_RECORD_NUMBER_BYTES);
+    for (int64_t row = 0; row < AW_ROW_TILE; row++) {
+        pack_row(own, row, record);
     }
-    if (from->packed.dtype == AW_NVFP4) {
+    if (own.nv) {
         memcpy(record + AW_GLOBAL_SCALE_OFFSET, global_scale_of(from, row_tile), sizeof(float));
     }
 }
 
 static void unpack_record(const aw_fp4_desc *to, int64_t row_tile, int64_t index) {
     const uint8_t *record = (const uint8_t *)aw_record_at(&to->packed, row_tile, index);
-    for (int64_t row = row_tile * AW_ROW_TILE; row < (row_tile + 1) * AW_ROW_TILE; row++) {
-        unpack_row(to, stretch_of(&to->packed, row, index), record);
+    const stretch own = stretch_of(to, row_tile, index);
+    for (int64_t row = 0; row < AW_ROW_TILE; row++) {
+        unpack_row(own, row, record);
     }
-    if (to->packed.dtype == AW_NVFP4) {
+    if (own.nv) {
         memcpy(global_scale_of(to, row_tile), record + AW_GLOBAL_SCALE_OFFSET, sizeof(float));
     }
 }
@@ -153,7 +196,8 @@ static aw_status check_scales(const aw_fp4_desc *desc) {
             AW_TRY(check_scale(desc->packed.dtype, *byte_at(scales, row, block), row, block));
         }
     }
-    for (int64_t i = 0; i < desc->global_scales.shape[0]; i++) {
+    const int64_t count = desc->global_scales.shape[0];
+    for (int64_t i = 0; i < (desc->global_scales.stride[0] ? count : aw_min(count, 1)); i++) {
         if (!isfinite(*global_scale_of(desc, i))) {
             return AW_FAIL(AW_INVALID_ARGUMENT, "global_scales[%" PRId64 "] is %g", i,
                            (double)*global_scale_of(desc, i));
@@ -170,9 +214,9 @@ static aw_status check_tensors(aw_fp4_desc *desc, aw_role role) {
     const aw_side rows = {desc->packed.shape[0], "N"};
     const int64_t k = desc->packed.shape[1];
     AW_TRY(aw_add_matrix(&operands, "numbers", &desc->numbers, role, AW_TYPE(AW_U8), rows,
-                         (aw_side){aw_ceil_div(k, 2), "K / 2"}));
+                         (aw_side){parts_of(k, 2), "K / 2"}));
     AW_TRY(aw_add_matrix(&operands, "scales", &desc->scales, role, AW_TYPE(AW_U8), rows,
-                         (aw_side){aw_ceil_div(k, AW_BLOCK_COLUMNS(dtype)),
+                         (aw_side){parts_of(k, AW_BLOCK_COLUMNS(dtype)),
                                    dtype == AW_NVFP4 ? "K / 16, for NVFP4" : "K / 32, for MXFP4"}));
     const bool global = aw_is_given(&desc->global_scales);
     if (global != (dtype == AW_NVFP4)) {
@@ -194,7 +238,7 @@ static aw_status convert(const aw_fp4_desc *desc, aw_role role) {
     AW_TRY(
         aw_read_descriptor("desc", desc, AW_SIZE_THROUGH(aw_fp4_desc, packed), &own, sizeof own));
     AW_TRY(check_tensors(&own, role));
-    const int64_t records = aw_ceil_div(own.packed.shape[1], AW_RECORD_COLUMNS);
+    const int64_t records = parts_of(own.packed.shape[1], AW_RECORD_COLUMNS);
     for (int64_t i = 0; role == AW_OUTPUT && records == 0 && i < own.global_scales.shape[0]; i++) {
         *global_scale_of(&own, i) = 1;
     }
