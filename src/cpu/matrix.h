@@ -37,7 +37,7 @@ static inline aw_cpu_matrix aw_cpu_matrix_at(aw_matrices_view view, int64_t inde
                            view.column_stride * element};
 }
 
-/* What the first columns of a row take, or for int4 those of a row tile. */
+/* What the first columns of a row take, or if packed those of a row tile. */
 static inline int64_t aw_bytes_along(aw_cpu_matrix matrix, int64_t columns) {
     return AW_IS_PACKED(matrix.dtype)
                ? aw_ceil_div(columns, AW_RECORD_COLUMNS) * AW_RECORD_BYTES(matrix.dtype)
@@ -49,7 +49,7 @@ static inline int64_t aw_rows_together(aw_dtype dtype) {
     return AW_IS_PACKED(dtype) ? AW_ROW_TILE : 1;
 }
 
-/* The part that begins at this element, which for int4 begins a record. */
+/* The part that begins at this element, which if packed begins a record. */
 static inline aw_cpu_matrix aw_cpu_corner(aw_cpu_matrix matrix, int64_t row, int64_t column) {
     matrix.data += row * matrix.row_bytes + aw_bytes_along(matrix, column);
     return matrix;

@@ -4,16 +4,16 @@
 
 #include <string.h>
 
-/* From about here on, turning the weights into panels costs less than it saves. Int4 is
- * turned while it is packed, which costs little. */
-enum { DOTS_ROWS = 20, INT4_DOTS_ROWS = 3, COLUMNS_ROWS = 6 };
+/* From about here on, turning the weights into panels costs less than it saves. Int4 and FP4 are
+ * turned while they are packed, which costs little. */
+enum { DOTS_ROWS = 20, PACKED_DOTS_ROWS = 3, COLUMNS_ROWS = 6 };
 
 aw_method aw_method_for(const aw_loops *loops, aw_matrices_view weights, double rows) {
     if (loops->general && (weights.dtype != AW_BF16 || weights.column_stride != 1)) {
         loops = loops->general;
     }
     const bool dense_rows = weights.column_stride == 1 || AW_IS_QUANTISED(weights.dtype);
-    if (dense_rows && rows <= (AW_IS_INT4(weights.dtype) ? INT4_DOTS_ROWS : DOTS_ROWS)) {
+    if (dense_rows && rows <= (AW_IS_PACKED(weights.dtype) ? PACKED_DOTS_ROWS : DOTS_ROWS)) {
         return (aw_method){loops, loops->dots, false, AW_STREAMED_ROWS};
     }
     if (!dense_rows && weights.row_stride == 1 && rows <= COLUMNS_ROWS) {
@@ -23,13 +23,14 @@ aw_method aw_method_for(const aw_loops *loops, aw_matrices_view weights, double 
 }
 
 /* More tasks even out the threads, but a narrow one stages the same inputs for less work, and
- * reads shorter runs of weights. Its first block is not fetched ahead, which costs int4 most. */
+ * reads shorter runs of weights. Its first block is not fetched ahead, which costs packed ones
+ * most. */
 static int64_t tasks_a_thread(aw_method method, aw_dtype dtype, double thread_bytes) {
-    enum { MOST_TASKS = 16, INT4_TASKS = 4, BLOCKED_TASKS = 4, LEAST_TASK_BYTES = 192 << 10 };
+    enum { MOST_TASKS = 16, PACKED_TASKS = 4, BLOCKED_TASKS = 4, LEAST_TASK_BYTES = 192 << 10 };
     if (method.loop != method.loops->dots) {
         return method.blocked ? BLOCKED_TASKS : 1;
     }
-    int64_t tasks = AW_IS_INT4(dtype) ? INT4_TASKS : MOST_TASKS;
+    int64_t tasks = AW_IS_PACKED(dtype) ? PACKED_TASKS : MOST_TASKS;
     while (tasks > 1 && thread_bytes < (double)tasks * LEAST_TASK_BYTES) {
         tasks /= 2;
     }
@@ -44,7 +45,7 @@ int64_t aw_task_features(aw_method method, aw_weight_set weights, int64_t most, 
     const int64_t parts =
         aw_max(aw_ceil_div(tasks, weights.count), aw_ceil_div(weights.features, most));
     /* Each of the four runs of `dots` takes whole row tiles. */
-    const bool whole_step = method.blocked || AW_IS_INT4(weights.dtype);
+    const bool whole_step = method.blocked || AW_IS_PACKED(weights.dtype);
     return aw_round_up(aw_ceil_div(weights.features, parts),
                        whole_step ? AW_FEATURE_STEP : AW_FEATURE_STEP / 2);
 }
@@ -53,14 +54,19 @@ static void stage_inputs(aw_method method, const aw_block *b, int64_t first, int
                          aw_scratch *scratch) {
     const aw_loops *loops = method.loops;
     const bool quantised = AW_IS_QUANTISED(b->weights.values.dtype);
-    void (*const stage)(aw_cpu_matrix, int64_t, float *) =
-        method.loop == loops->dots && !quantised ? loops->stage_for_dots : loops->stage;
+    void (*stage)(aw_cpu_matrix, int64_t, float *) = loops->stage;
+    if (method.loop == loops->dots && !quantised) {
+        stage = loops->stage_for_dots;
+    } else if (method.loop == loops->dots && AW_IS_FP4(b->weights.values.dtype)) {
+        stage = loops->stage_for_fp4_dots;
+    }
+    const int64_t staged = aw_round_up(terms, AW_STAGED_TERMS);
     for (int64_t i = 0; i < b->rows; i++) {
         float *words = method.blocked ? scratch->inputs.blocked[i] : scratch->inputs.streamed[i];
         stage(aw_cpu_corner(b->inputs, b->row_of ? b->row_of[i] : i, first), terms, words);
-        if (quantised && terms % AW_RECORD_COLUMNS != 0) {
-            memset(words + terms, 0,
-                   (size_t)(AW_RECORD_COLUMNS - terms % AW_RECORD_COLUMNS) * sizeof *words);
+        if (quantised && staged % AW_RECORD_COLUMNS != 0) {
+            memset(words + staged, 0,
+                   (size_t)(AW_RECORD_COLUMNS - staged % AW_RECORD_COLUMNS) * sizeof *words);
         }
     }
 }
@@ -70,8 +76,26 @@ static bool is_scaled_by_row(const aw_scales *scales) {
     return scales->data && scales->row_shift == 0;
 }
 
-static void scale_sums(const aw_scales *scales, const aw_block *b, int64_t first,
+/* NVFP4's, which the loops leave out too. Without terms there is no record to hold one. */
+static void apply_global_scales(aw_cpu_matrix weights, const aw_block *b, int64_t first,
+                                aw_scratch *scratch) {
+    for (int64_t f = 0; b->terms > 0 && f < b->features; f += AW_ROW_TILE) {
+        float scale;
+        memcpy(&scale, aw_cpu_corner(weights, f, 0).data + AW_GLOBAL_SCALE_OFFSET, sizeof scale);
+        for (int64_t i = 0; i < b->rows; i++) {
+            for (int64_t row = 0; row < AW_ROW_TILE; row++) {
+                scratch->sums[i][first + f + row] *= scale;
+            }
+        }
+    }
+}
+
+static void scale_sums(const aw_cpu_weights *weights, const aw_block *b, int64_t first,
                        aw_scratch *scratch) {
+    if (weights->values.data && weights->values.dtype == AW_NVFP4) {
+        apply_global_scales(weights->values, b, first, scratch);
+    }
+    const aw_scales *scales = &weights->scales;
     for (int64_t f = 0; is_scaled_by_row(scales) && f < b->features; f++) {
         const float scale = aw_load_float(scales->data, scales->dtype, f * scales->row_stride);
         for (int64_t i = 0; i < b->rows; i++) {
@@ -138,6 +162,6 @@ void aw_multiply(aw_method method, const aw_block *b, aw_scratch *scratch) {
         slice.next = next;
         multiply_slice(method, last, first, slice);
     }
-    scale_sums(&b->weights.scales, b, 0, scratch);
-    scale_sums(&b->second.scales, b, AW_SECOND_SUMS, scratch);
+    scale_sums(&b->weights, b, 0, scratch);
+    scale_sums(&b->second, b, AW_SECOND_SUMS, scratch);
 }

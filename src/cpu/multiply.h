@@ -60,6 +60,6 @@ static inline void aw_add_scaled(float *restrict to, float factor, const float *
 /* Those whose numbers the loops have a loader for, and whose scales aw_multiply can apply. */
 #define AW_CPU_FORMATS                                                                             \
     (1U << AW_F8_E4M3 | 1U << AW_F8_E4M3_CHANNEL | 1U << AW_INT4_G32 | 1U << AW_INT4_G64 |         \
-     1U << AW_INT4_G128)
+     1U << AW_INT4_G128 | 1U << AW_MXFP4 | 1U << AW_NVFP4)
 
 #endif

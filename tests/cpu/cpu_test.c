@@ -2,8 +2,10 @@
 #include "support/testing.h"
 #include "support/trial.h"
 
+#include "check/cases/fp4_draw.h"
 #include "check/cases/quantised_case.h"
 #include "check/reference/tolerance.h"
+#include "check/reference/weight_value.h"
 #include "context.h"
 #include "core/elements.h"
 #include "cpu/multiply.h"
@@ -287,6 +289,44 @@ static void quantised_products_across_each_edge(void **state) {
     }
 }
 
+/* Each input picks out one column, so each sum is a weight. An odd width ends within a unit. */
+static void fp4_weights_are_exact_under_every_scale(void **state) {
+    const set *own = usable_or_skipped(state);
+    enum { FEATURES = 72, TERMS = 149 };
+    static uint16_t ones[TERMS][TERMS];
+    static float sums[TERMS][FEATURES];
+    aw_context *context = open_cpu(1);
+    force(context, own, &(test_case){.op = AW_OP_DENSE});
+    for (int i = 0; i < TERMS; i++) {
+        ones[i][i] = aw_float_to_bf16(1);
+    }
+    for (aw_dtype dtype = AW_MXFP4; dtype <= AW_NVFP4; dtype++) {
+        const aw_fp4_desc drawn = fp4_draw(dtype, FEATURES, TERMS, &(random_state){1});
+        for (int64_t i = 0; i < drawn.scales.bytes; i++) {
+            ((uint8_t *)drawn.scales.data)[i] =
+                (uint8_t)(i % (dtype == AW_MXFP4 ? AW_MXFP4_MOST_SCALE + 1 : 127));
+        }
+        for (int64_t i = 0; i < drawn.global_scales.shape[0]; i++) {
+            ((float *)drawn.global_scales.data)[i] = (float)i - 2.5F;
+        }
+        ASSERT_OK(aw_fp4_pack(&drawn));
+        for (int64_t first = 0, rows = 1; first < TERMS; first += rows, rows = rows % 5 + 1) {
+            rows = aw_min(rows, TERMS - first);
+            aw_linear_desc desc = AW_INIT(aw_linear_desc);
+            desc.x = aw_matrix(ones[first], rows * (int64_t)sizeof *ones, AW_BF16, rows, TERMS);
+            desc.y = aw_matrix(sums[first], rows * (int64_t)sizeof *sums, AW_F32, rows, FEATURES);
+            desc.weight = drawn.packed;
+            ASSERT_OK(aw_linear(context, &desc, NULL, 0, NULL));
+        }
+        for (int i = 0; i < TERMS * FEATURES; i++) {
+            assert_true(sums[i / FEATURES][i % FEATURES] ==
+                        weight_value(&drawn.packed, NULL, 0, i % FEATURES, i / FEATURES));
+        }
+        fp4_draw_free(&drawn);
+    }
+    aw_context_destroy(context);
+}
+
 static void quantised_experts_with_few_and_with_many_rows(void **state) {
     const set *own = usable_or_skipped(state);
     static const int64_t tokens[] = {1, 9, 100};
@@ -394,6 +434,7 @@ int main(void) {
         FOR_EACH_SET(dots_are_exact_whatever_the_scratch_held),
         FOR_EACH_SET(experts_with_few_and_with_many_rows),
         FOR_EACH_SET(quantised_products_across_each_edge),
+        FOR_EACH_SET(fp4_weights_are_exact_under_every_scale),
         FOR_EACH_SET(quantised_experts_with_few_and_with_many_rows),
         cmocka_unit_test(threads_follow_the_option_the_variable_and_the_mask),
         cmocka_unit_test(idle_threads_sleep),

@@ -79,13 +79,9 @@ typedef const vector *zero_point;
 #define OFFSET(z, i) EIGHT_TIMES((1 << (23 - 4 * (i))) + (z))
 #define ZERO_POINT(z)                                                                              \
     { OFFSET(z, 0), OFFSET(z, 1), OFFSET(z, 2), OFFSET(z, 3) }
-#define FOUR_ZERO_POINTS(z)                                                                        \
-    ZERO_POINT(z), ZERO_POINT((z) + 1), ZERO_POINT((z) + 2), ZERO_POINT((z) + 3)
 
 static inline zero_point zero_point_of(int z) {
-    static const vector table[AW_ZERO_POINTS][4] = {FOUR_ZERO_POINTS(0), FOUR_ZERO_POINTS(4),
-                                                    FOUR_ZERO_POINTS(8), FOUR_ZERO_POINTS(12),
-                                                    ZERO_POINT(16)};
+    static const vector table[AW_ZERO_POINTS][4] = {AW_SIXTEEN(ZERO_POINT, 0), ZERO_POINT(16)};
     return table[z];
 }
 
@@ -103,11 +99,68 @@ static inline vector widen_int4(vector unit, int part, zero_point zero) {
     return numbers;
 }
 
+/* Given the intrinsic, gcc may load first and then broadcast, which takes a shuffle's turn. */
+static inline vector load_to_all(const float *from) {
+    vector all;
+    __asm__("vbroadcastss %1, %0" : "=x"(all) : "m"(*from));
+    return all;
+}
+
 static inline vector load_quads(const char *from, int64_t step, int64_t pair_step) {
     (void)pair_step;
     return (vector)_mm256_inserti128_si256(
         _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)from)),
         _mm_loadu_si128((const __m128i *)(from + step)), 1);
+}
+
+/* Of the low nibble of each byte. Two look-ups give the two bytes of its bf16. In each half of the
+ * vector, numbers[0] and [1] are of the even and odd bytes below 8, and [2] and [3] of the rest. */
+static inline void look_up_fp4(__m256i bytes, vector numbers[4]) {
+    const __m256i lows = _mm256_set1_epi64x((int64_t)0xC0804000C0800000);
+    const __m256i highs = _mm256_broadcastsi128_si256(
+        _mm_set_epi64x((int64_t)0xC0C0C0C0BFBFBF80, 0x404040403F3F3F00));
+    const __m256i codes = bytes & _mm256_set1_epi8(15);
+    const __m256i low = _mm256_shuffle_epi8(lows, codes);
+    const __m256i high = _mm256_shuffle_epi8(highs, codes);
+    const __m256i first = _mm256_unpacklo_epi8(low, high);
+    const __m256i second = _mm256_unpackhi_epi8(low, high);
+    numbers[0] = (vector)_mm256_slli_epi32(first, 16);
+    numbers[1] = (vector)(first & _mm256_set1_epi32(~0xFFFF));
+    numbers[2] = (vector)_mm256_slli_epi32(second, 16);
+    numbers[3] = (vector)(second & _mm256_set1_epi32(~0xFFFF));
+}
+
+#define REORDERS_FP4
+
+/* Of each 16 columns, one vector has 0 to 3 and 8 to 11, and the next has the others. */
+static inline void widen_fp4(const char *unit, vector numbers[4]) {
+    const __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)unit));
+    vector found[4];
+    look_up_fp4(_mm256_srlv_epi64(both, _mm256_setr_epi64x(0, 0, 4, 4)), found);
+    numbers[0] = found[0];
+    numbers[1] = found[2];
+    numbers[2] = found[1];
+    numbers[3] = found[3];
+}
+
+static inline void order_as_fp4(float *terms) {
+    const vector first = _mm256_loadu_ps(terms);
+    const vector second = _mm256_loadu_ps(terms + LANES);
+    _mm256_storeu_ps(terms, _mm256_permute2f128_ps(first, second, 0x20));
+    _mm256_storeu_ps(terms + LANES, _mm256_permute2f128_ps(first, second, 0x31));
+}
+
+static inline void split_fp4(vector words, vector numbers[8]) {
+    /* The low halves of four words, and then their high halves, so that each ends in its lane. */
+    const __m256i places = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i bytes = _mm256_shuffle_epi8((__m256i)words, places);
+    vector found[2][4];
+    look_up_fp4(bytes, found[0]);
+    look_up_fp4(_mm256_srli_epi32(bytes, 4), found[1]);
+    for (int i = 0; i < 8; i++) {
+        numbers[i] = found[i % 2][i / 2];
+    }
 }
 
 static inline void interleave(vector a, vector b, vector out[2]) {

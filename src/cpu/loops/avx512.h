@@ -66,6 +66,27 @@ static inline vector widen_int4(vector unit, int part, zero_point zero) {
     return _mm512_permutexvar_ps(part ? _mm512_srli_epi32((__m512i)unit, 8) : (__m512i)unit, zero);
 }
 
+static const vector fp4_numbers = {AW_SIXTEEN(AW_E2M1, 0)};
+
+static inline void widen_fp4(const char *unit, vector numbers[2]) {
+    const vector codes = load_int4(unit);
+    numbers[0] = widen_int4(codes, 0, fp4_numbers);
+    numbers[1] = widen_int4(codes, 1, fp4_numbers);
+}
+
+static inline void split_fp4(vector words, vector numbers[8]) {
+    for (unsigned i = 0; i < 8; i++) {
+        numbers[i] = _mm512_permutexvar_ps(_mm512_srli_epi32((__m512i)words, 4 * i), fp4_numbers);
+    }
+}
+
+/* As in avx2.c. */
+static inline vector load_to_all(const float *from) {
+    vector all;
+    __asm__("vbroadcastss %1, %0" : "=v"(all) : "m"(*from));
+    return all;
+}
+
 static inline vector load_quads(const char *from, int64_t step, int64_t pair_step) {
     __m512i quads = _mm512_castsi128_si512(load_quad(from));
     quads = _mm512_inserti32x4(quads, load_quad(from + step), 1);

@@ -9,23 +9,21 @@
  * and a block takes the next rows of each. Unquantised tiles of two weight rows get two runs, since
  * four would be fetched in bursts.
  *
- * Quantised numbers are summed as they are, and a group's scale multiplies its sums. */
+ * Quantised numbers are summed as they are, and the scale of a group or block multiplies its sums.
+ */
 #include "cpu/loops/numbers.h"
 
 enum {
     RUNS = 4,
     BLOCK_FEATURES = 16,
     PIECE_WORDS = 1024,
-    INT4_ROWS = 4,
+    PACKED_ROWS = 4,
     TILE_SUMS = DOT_ROWS * 4,
     /* So few inputs mostly wait for memory. They go row by row, and fetch only a little ahead. */
     FEW_ROWS = 3
 };
 
 _Static_assert(RUNS *PIECE_WORDS / 2 <= AW_PANEL_WORDS, "a step's piece fits the panel as fp16");
-
-/* The type of an instance that reads the size of a group as it runs. */
-#define ANY_INT4 AW_INT4_G32
 
 /* A piece of a block, and some inputs. */
 typedef struct dot_job {
@@ -57,13 +55,13 @@ INSTANCE void aim_fetch(dot_job *job, int64_t step) {
     }
 }
 
-/* Beside the sums, the registers hold the weights, an input and a constant. Int4 is there both
- * packed and widened, and needs more constants. */
+/* Beside the sums, the registers hold the weights, an input and a constant. Packed weights are
+ * there widened too, and need more constants. */
 INSTANCE int dot_features(aw_dtype dtype, int rows) {
-    return 4 * rows + (is_int4(dtype) ? 12 : 6) <= REGISTERS ? 4 : 2;
+    return 4 * rows + (is_packed(dtype) ? 12 : 6) <= REGISTERS ? 4 : 2;
 }
 
-INSTANCE int most_dot_rows(aw_dtype dtype) { return is_int4(dtype) ? INT4_ROWS : DOT_ROWS; }
+INSTANCE int most_dot_rows(aw_dtype dtype) { return is_packed(dtype) ? PACKED_ROWS : DOT_ROWS; }
 
 INSTANCE void clear_sums(int count, vector *sums) {
     UNROLLED for (int i = 0; i < count; i++) { sums[i] = (vector){0}; }
@@ -236,13 +234,45 @@ INSTANCE void add_int4_record(int rows, const char *const *row_tiles, int64_t ro
     }
 }
 
-INSTANCE void add_int4_records(aw_dtype known, int rows, const dot_job *job, int64_t run,
-                               int64_t step, vector *totals) {
-    const int features = dot_features(ANY_INT4, rows);
+/* Blocks are too short to keep the sums of several features apart, so each is scaled at once. */
+INSTANCE void add_fp4_unit(aw_dtype dtype, int rows, const char *unit, const char *scales,
+                           const float *inputs, vector *totals) {
+    const int features = dot_features(dtype, rows);
+    const int parts = AW_BLOCK_COLUMNS(dtype) / LANES;
+    vector numbers[UNIT_VECTORS];
+    widen_fp4(unit, numbers);
+    UNROLLED for (int64_t first = 0; first < UNIT_VECTORS; first += parts) {
+        const vector scale = broadcast_fp4_scale(dtype, *scales++);
+        UNROLLED for (int64_t i = 0; i < rows; i++) {
+            const float *terms = inputs + i * AW_STREAMED_STRIDE + first * LANES;
+            vector sum = numbers[first] * load(terms);
+            UNROLLED for (int64_t part = 1; part < parts; part++) {
+                sum = multiply_add(sum, numbers[first + part], load(terms + part * LANES));
+            }
+            totals[i * features] = multiply_add(totals[i * features], sum, scale);
+        }
+    }
+}
+
+INSTANCE void add_fp4_record(aw_dtype dtype, int rows, const char *const *row_tiles, int64_t row,
+                             const float *inputs, vector *totals) {
+    const int features = dot_features(dtype, rows);
+    UNROLLED for (int64_t unit = 0; unit < RECORD_UNITS; unit++) {
+        const int64_t block = unit * AW_UNIT_COLUMNS / AW_BLOCK_COLUMNS(dtype);
+        UNROLLED for (int f = 0; f < features; f++) {
+            add_fp4_unit(dtype, rows, row_tiles[f] + AW_UNIT_OFFSET(row, unit),
+                         row_tiles[f] + AW_SCALE_OFFSET(row, block),
+                         inputs + unit * AW_UNIT_COLUMNS, totals + f);
+        }
+    }
+}
+
+INSTANCE void add_records(aw_dtype known, int rows, const dot_job *job, int64_t run, int64_t step,
+                          vector *totals) {
+    const int features = dot_features(known, rows);
     const int64_t row = step % AW_ROW_TILE;
     const aw_dtype dtype = known == ANY_INT4 ? job->weights.dtype : known;
-    const int64_t record_bytes = AW_RECORD_BYTES(dtype);
-    const int shift = (int)dtype - AW_INT4_G32;
+    const int64_t record_bytes = record_bytes_of(known, dtype);
     const char *row_tiles[RUNS];
     UNROLLED for (int f = 0; f < features; f++) {
         row_tiles[f] = job->weights.data +
@@ -252,7 +282,11 @@ INSTANCE void add_int4_records(aw_dtype known, int rows, const dot_job *job, int
     const float *end = job->inputs + job->terms;
     for (const float *inputs = job->inputs; inputs < end; inputs += AW_RECORD_COLUMNS) {
         ahead = fetch_record(features, row_tiles, ahead, job->fetch_step) - (uintptr_t)record_bytes;
-        add_int4_record(rows, row_tiles, row, shift, inputs, totals);
+        if (AW_IS_FP4(known)) {
+            add_fp4_record(known, rows, row_tiles, row, inputs, totals);
+        } else {
+            add_int4_record(rows, row_tiles, row, (int)dtype - AW_INT4_G32, inputs, totals);
+        }
         UNROLLED for (int f = 0; f < features; f++) { row_tiles[f] += record_bytes; }
     }
 }
@@ -264,8 +298,8 @@ INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, in
     clear_sums((int)aw_round_up((int64_t)rows * features, 4), sums);
     if (is_fp8(dtype)) {
         add_fp8_blocks(rows, job, run, step, sums);
-    } else if (is_int4(dtype)) {
-        add_int4_records(dtype, rows, job, run, step, sums);
+    } else if (is_packed(dtype)) {
+        add_records(dtype, rows, job, run, step, sums);
     } else {
         add_lines(dtype, rows, job, run, step, sums);
     }
@@ -306,9 +340,30 @@ static __attribute__((noinline)) void multiply_int4_rows(int rows, dot_job *job)
     multiply_dot_rows(ANY_INT4, rows, job);
 }
 
+static __attribute__((noinline)) void multiply_mxfp4_rows(int rows, dot_job *job) {
+    multiply_dot_rows(AW_MXFP4, rows, job);
+}
+
+static __attribute__((noinline)) void multiply_nvfp4_rows(int rows, dot_job *job) {
+    multiply_dot_rows(AW_NVFP4, rows, job);
+}
+
 /* Decoding with the usual groups, which is a tenth faster for knowing them. */
 static __attribute__((noinline)) void multiply_g128_row(dot_job *job) {
     multiply_dot_tiles(AW_INT4_G128, 1, job);
+}
+
+INSTANCE void multiply_packed_rows(int rows, dot_job *job) {
+    const aw_dtype dtype = job->weights.dtype;
+    if (dtype == AW_MXFP4) {
+        multiply_mxfp4_rows(rows, job);
+    } else if (dtype == AW_NVFP4) {
+        multiply_nvfp4_rows(rows, job);
+    } else if (dtype == AW_INT4_G128 && rows == 1) {
+        multiply_g128_row(job);
+    } else {
+        multiply_int4_rows(rows, job);
+    }
 }
 
 static void multiply_piece(const aw_slice *s, int tiles, dot_job *job) {
@@ -319,10 +374,8 @@ static void multiply_piece(const aw_slice *s, int tiles, dot_job *job) {
         job->sums = s->sums + row * AW_SUMS_STRIDE;
         if (is_fp8(s->weights.dtype)) {
             multiply_fp8_rows(rows, job);
-        } else if (is_int4(s->weights.dtype) && s->weights.dtype == AW_INT4_G128 && rows == 1) {
-            multiply_g128_row(job);
-        } else if (is_int4(s->weights.dtype)) {
-            multiply_int4_rows(rows, job);
+        } else if (is_packed(s->weights.dtype)) {
+            multiply_packed_rows(rows, job);
         } else {
             FOR_TYPE(s->weights.dtype, multiply_dot_rows, rows, job);
         }
@@ -366,8 +419,8 @@ static void multiply_lines(const aw_slice *s, int tiles, dot_job *job) {
 /* What is left over after the whole lines is a piece of its own. */
 static int64_t piece_terms(aw_dtype dtype, int64_t left) {
     if (AW_IS_QUANTISED(dtype)) {
-        /* Int4 comes here with few inputs, so longer ones fit the cache. */
-        return aw_min(left, is_int4(dtype) ? 2 * PIECE_WORDS : PIECE_WORDS);
+        /* Packed weights come here with few inputs, so longer ones fit the cache. */
+        return aw_min(left, is_packed(dtype) ? 2 * PIECE_WORDS : PIECE_WORDS);
     }
     const int64_t whole = left - left % line_terms(dtype);
     return aw_min(whole > 0 ? whole : left, (int64_t)PIECE_WORDS * WORD_TERMS);
@@ -385,7 +438,7 @@ static void multiply_block(const aw_slice *s, int tiles, dot_job *job) {
             (uintptr_t)aw_ceil_div(aw_bytes_along(job->weights, job->terms), together * tiles);
         if (is_fp8(dtype)) {
             multiply_fp8_piece(s, tiles, job);
-        } else if (is_int4(dtype)) {
+        } else if (is_packed(dtype)) {
             multiply_piece(s, tiles, job);
         } else {
             multiply_lines(s, tiles, job);
@@ -403,7 +456,7 @@ static void dots(const aw_slice *s) {
     const bool few = s->rows <= FEW_ROWS && runs == RUNS && !quantised;
     const int64_t block = few ? 1 : aw_max(BLOCK_FEATURES / runs, together);
     const int64_t step_bytes =
-        is_int4(dtype) ? AW_RECORD_BYTES(dtype) / AW_ROW_TILE / 2 : LINE_BYTES;
+        is_packed(dtype) ? AW_RECORD_BYTES(dtype) / AW_ROW_TILE / 2 : LINE_BYTES;
     dot_job job = {.scales = s->scales,
                    .numbers = (uint16_t(*)[PIECE_WORDS])s->panel,
                    .features = s->features,

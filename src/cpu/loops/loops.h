@@ -15,6 +15,7 @@ enum {
     AW_MOST_FEATURES = 1024,
     AW_FEATURE_STEP = 32, /* sums up to the next multiple of this may be overwritten */
     AW_PANEL_WORDS = 4096,
+    AW_STAGED_TERMS = 32, /* a line of 16-bit weights, which fp32 inputs may meet too */
     /* Rows a power of two apart would compete for one set of the cache. */
     AW_ROW_PADDING = 16,
     AW_STREAMED_STRIDE = AW_STREAMED_WORDS + AW_ROW_PADDING,
@@ -23,6 +24,20 @@ enum {
     AW_FP8_FACTOR = 256, /* by which FP8's bits are too small when they are read as fp16 */
     AW_ZERO_POINTS = 32  /* the power of two that covers them */
 };
+
+/* For constant tables: the number that a code of FP4 stands for, and lists of entries. */
+#define AW_E2M1(code)                                                                              \
+    (((code) < 8 ? 0.25F : -0.25F) *                                                               \
+     ((code) % 8 < 2 ? (code) % 2 * 2 : (2 + (code) % 2) << (code) % 8 / 2))
+#define AW_FOUR(entry, i) entry(i), entry((i) + 1), entry((i) + 2), entry((i) + 3)
+#define AW_SIXTEEN(entry, i)                                                                       \
+    AW_FOUR(entry, i), AW_FOUR(entry, (i) + 4), AW_FOUR(entry, (i) + 8), AW_FOUR(entry, (i) + 12)
+#define AW_SIXTY_FOUR(entry, i)                                                                    \
+    AW_SIXTEEN(entry, i), AW_SIXTEEN(entry, (i) + 16), AW_SIXTEEN(entry, (i) + 32),                \
+        AW_SIXTEEN(entry, (i) + 48)
+#define AW_FOR_EACH_BYTE(entry)                                                                    \
+    AW_SIXTY_FOUR(entry, 0), AW_SIXTY_FOUR(entry, 64), AW_SIXTY_FOUR(entry, 128),                  \
+        AW_SIXTY_FOUR(entry, 192)
 
 /* The scales of a slice of FP8 weights, times AW_FP8_FACTOR. */
 typedef struct aw_block_scales {
@@ -52,10 +67,12 @@ typedef struct aw_loops {
     /* Where this is set, it takes over for any factors but bf16 with dense rows of weights. */
     const struct aw_loops *general;
 
-    /* Writes the first terms of a matrix's first row as words, and zeros up to a multiple of 32. */
+    /* Writes the first terms of a matrix's first row as words, and zeros to fill AW_STAGED_TERMS.
+     */
     void (*stage)(aw_cpu_matrix row, int64_t terms, float *words);
-    /* Likewise, in the order in which `dots` takes weights of the row's own type. */
+    /* Likewise, in the order in which `dots` takes weights of the row's own type, or FP4. */
     void (*stage_for_dots)(aw_cpu_matrix row, int64_t terms, float *words);
+    void (*stage_for_fp4_dots)(aw_cpu_matrix row, int64_t terms, float *words);
     void (*dots)(const aw_slice *slice);    /* few inputs; the weights have dense rows */
     void (*columns)(const aw_slice *slice); /* few inputs; they have dense columns */
     void (*panels)(const aw_slice *slice);  /* many inputs, or any other weights */

@@ -12,7 +12,14 @@ _Static_assert((int)AW_FP8_BLOCK == (int)AW_RECORD_COLUMNS, "one padding of the 
 /* Where a word is two terms, the general loops take these weights, and the code for them is
  * dropped. */
 INSTANCE bool is_fp8(aw_dtype dtype) { return WORD_TERMS == 1 && dtype == AW_F8_E4M3; }
-INSTANCE bool is_int4(aw_dtype dtype) { return WORD_TERMS == 1 && AW_IS_INT4(dtype); }
+INSTANCE bool is_packed(aw_dtype dtype) { return WORD_TERMS == 1 && AW_IS_PACKED(dtype); }
+
+/* The type of an instance that reads the size of a group as it runs. */
+#define ANY_INT4 AW_INT4_G32
+
+INSTANCE int64_t record_bytes_of(aw_dtype known, aw_dtype dtype) {
+    return AW_IS_FP4(known) ? AW_FP4_RECORD_BYTES(known) : AW_INT4_RECORD_BYTES(dtype);
+}
 
 /* Exact, but for AW_FP8_FACTOR. After the shift, a copy of the sign is the exponent's top bit. That
  * must be 0 but in a NaN, whose magnitude alone carries into it. */
@@ -38,6 +45,26 @@ INSTANCE void fp8_to_f16(const char *from, int64_t terms, uint16_t *to) {
 
 INSTANCE vector scales_in(vector group_words) {
     return (vector)((bit_vector)group_words & ~(uint32_t)AW_ZERO_POINT_MASK);
+}
+
+#define SCALE_BITS(dtype, byte) (((byte) << AW_SCALE_SHIFT(dtype)) + AW_SCALE_BASE(dtype))
+#define MXFP4_SCALE(byte)                                                                          \
+    { SCALE_BITS(AW_MXFP4, (uint32_t)(byte)) }
+#define NVFP4_SCALE(byte)                                                                          \
+    { SCALE_BITS(AW_NVFP4, (uint32_t)(byte)) }
+
+/* A load can fill the lanes, whereas arithmetic would take turns from the numbers. */
+INSTANCE vector broadcast_fp4_scale(aw_dtype dtype, char byte) {
+    static const union {
+        uint32_t bits;
+        float value;
+    } scales[2][256] = {{AW_FOR_EACH_BYTE(MXFP4_SCALE)}, {AW_FOR_EACH_BYTE(NVFP4_SCALE)}};
+    return load_to_all(&scales[dtype == AW_NVFP4][(uint8_t)byte].value);
+}
+
+/* Each lane's own, from the word that holds this block's. */
+INSTANCE vector fp4_scales_in(aw_dtype dtype, vector words, int64_t block) {
+    return (vector)SCALE_BITS(dtype, (bit_vector)words >> (int)(block % 4 * 8) & 0xFF);
 }
 
 #endif

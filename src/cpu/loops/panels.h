@@ -127,16 +127,28 @@ INSTANCE void put_int4_unit(const vector words[4], vector group_words, float *to
     }
 }
 
+/* Likewise, with the scales of the unit's first and last 16 columns. The products are exact. */
+INSTANCE void put_fp4_unit(const vector words[4], vector first, vector last, float *to) {
+    UNROLLED for (int64_t w = 0; w < 4; w++) {
+        vector numbers[8];
+        split_fp4(words[w], numbers);
+        UNROLLED for (int64_t i = 0; i < 8; i++) {
+            put(to + (i % 4 * 8 + 2 * w + i / 4) * PANEL_FEATURES,
+                numbers[i] * (i % 4 < 2 ? first : last));
+        }
+    }
+}
+
 /* The words are turned while they are still packed. Past the end the last row tile is repeated. */
-static void pack_int4_vector(const aw_slice *s, int64_t first, int64_t term, int64_t terms,
-                             float *to) {
-    const aw_dtype dtype = s->weights.dtype;
+INSTANCE void turn_records(aw_dtype known, const aw_slice *s, int64_t first, int64_t term,
+                           int64_t terms, float *to) {
+    const aw_dtype dtype = known == ANY_INT4 ? s->weights.dtype : known;
     const int64_t row = (int)LANES < AW_ROW_TILE ? first % AW_ROW_TILE : 0;
     const int64_t row_tile = aw_min(first - row, s->features - AW_ROW_TILE);
     const int64_t row_tile_step =
         row_tile + AW_ROW_TILE < s->features ? AW_ROW_TILE * s->weights.row_bytes : 0;
     const char *record = aw_cpu_corner(s->weights, row_tile, term).data;
-    for (; terms > 0; terms -= AW_RECORD_COLUMNS, record += AW_RECORD_BYTES(dtype)) {
+    for (; terms > 0; terms -= AW_RECORD_COLUMNS, record += record_bytes_of(known, dtype)) {
         for (int64_t unit = 0; unit < RECORD_UNITS; unit++) {
             vector rows[4];
             UNROLLED for (int r = 0; r < 4; r++) {
@@ -146,12 +158,30 @@ static void pack_int4_vector(const aw_slice *s, int64_t first, int64_t term, int
             }
             vector words[4];
             turn_quads(rows, words);
-            const int64_t group = unit * AW_RECORD_GROUPS(dtype) / RECORD_UNITS;
-            put_int4_unit(
-                words, load_quads(record + AW_WORD_OFFSET(row, group), sizeof(quad), row_tile_step),
-                to);
+            const int64_t blocks = AW_UNIT_COLUMNS / AW_BLOCK_COLUMNS(known); /* of FP4 */
+            const int64_t group =
+                unit * (AW_IS_FP4(known) ? blocks : AW_RECORD_GROUPS(dtype)) / RECORD_UNITS;
+            const vector group_words =
+                load_quads(record + AW_WORD_OFFSET(row, group), sizeof(quad), row_tile_step);
+            if (AW_IS_FP4(known)) {
+                put_fp4_unit(words, fp4_scales_in(known, group_words, unit * blocks),
+                             fp4_scales_in(known, group_words, (unit + 1) * blocks - 1), to);
+            } else {
+                put_int4_unit(words, group_words, to);
+            }
             to += (int64_t)AW_UNIT_COLUMNS * PANEL_FEATURES;
         }
+    }
+}
+
+static void pack_records_vector(const aw_slice *s, int64_t first, int64_t term, int64_t terms,
+                                float *to) {
+    if (s->weights.dtype == AW_MXFP4) {
+        turn_records(AW_MXFP4, s, first, term, terms, to);
+    } else if (s->weights.dtype == AW_NVFP4) {
+        turn_records(AW_NVFP4, s, first, term, terms, to);
+    } else {
+        turn_records(ANY_INT4, s, first, term, terms, to);
     }
 }
 
@@ -230,9 +260,9 @@ static void multiply_panel(const aw_slice *s, int64_t feature, int64_t term, fet
     if (is_fp8(s->weights.dtype)) {
         pack_fp8_vector(s, feature, term, terms, s->panel);
         pack_fp8_vector(s, feature + LANES, term, terms, s->panel + LANES);
-    } else if (is_int4(s->weights.dtype)) {
-        pack_int4_vector(s, feature, term, terms, s->panel);
-        pack_int4_vector(s, feature + LANES, term, terms, s->panel + LANES);
+    } else if (is_packed(s->weights.dtype)) {
+        pack_records_vector(s, feature, term, terms, s->panel);
+        pack_records_vector(s, feature + LANES, term, terms, s->panel + LANES);
     } else {
         pack_panel(aw_cpu_corner(s->weights, feature, term), s->features - feature, terms,
                    s->panel);

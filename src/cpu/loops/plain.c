@@ -1,5 +1,6 @@
 /* The loops in plain C, on four floats in whatever registers the target has. */
 #include "core/elements.h"
+#include "cpu/loops/loops.h"
 
 typedef float vector __attribute__((vector_size(16)));
 typedef vector quad;
@@ -61,6 +62,46 @@ static inline vector widen_int4(vector unit, int part, zero_point zero) {
     const words values = {all[first], all[first + 1], all[first + 2], all[first + 3]};
     return __builtin_convertvector((values >> part / 2 * 4 & 15) - zero, vector);
 }
+
+#define TWO_NUMBERS(byte)                                                                          \
+    {                                                                                              \
+        { AW_E2M1((byte) % 16), AW_E2M1((byte) / 16) }                                             \
+    }
+
+/* Of the low and the high nibbles of four bytes. */
+static inline void look_up_fp4(const uint8_t *bytes, int64_t step, vector *low, vector *high) {
+    typedef uint64_t two_pairs __attribute__((vector_size(sizeof(vector))));
+    static const union {
+        float numbers[2];
+        uint64_t bits;
+    } pairs[] = {AW_FOR_EACH_BYTE(TWO_NUMBERS)};
+    const vector a = (vector)(two_pairs){pairs[bytes[0]].bits, pairs[bytes[step]].bits};
+    const vector b = (vector)(two_pairs){pairs[bytes[2 * step]].bits, pairs[bytes[3 * step]].bits};
+#ifdef __clang__
+    *low = (vector){a[0], a[2], b[0], b[2]};
+    *high = (vector){a[1], a[3], b[1], b[3]};
+#else /* gcc would move each lane apart */
+    typedef int32_t places __attribute__((vector_size(sizeof(vector))));
+    *low = __builtin_shuffle(a, b, (places){0, 2, 4, 6});
+    *high = __builtin_shuffle(a, b, (places){1, 3, 5, 7});
+#endif
+}
+
+static inline void widen_fp4(const char *unit, vector numbers[8]) {
+    for (int64_t i = 0; i < 4; i++) {
+        vector *low = numbers + i / 2 * 4 + i % 2;
+        look_up_fp4((const uint8_t *)unit + i % 2 * 8 + i / 2, 2, low, low + 2);
+    }
+}
+
+static inline void split_fp4(vector words, vector numbers[8]) {
+    __asm__("" : "+m"(words)); /* or gcc would store it anew for each byte */
+    for (int64_t i = 0; i < 4; i++) {
+        look_up_fp4((const uint8_t *)&words + i, 4, numbers + 2 * i, numbers + 2 * i + 1);
+    }
+}
+
+static inline vector load_to_all(const float *from) { return *from - (vector){0}; }
 
 static inline void interleave(vector a, vector b, vector out[2]) {
     out[0] = (vector){a[0], b[0], a[1], b[1]};

@@ -1,20 +1,17 @@
 /* Part of template.h: what is done to one row before and after a product. */
 #include "cpu/loops/words.h"
 
-/* A line of 16-bit weights, which fp32 inputs may meet too. */
-enum { STAGED_TERMS = LINE_BYTES / 2 };
-
 INSTANCE void stage_as(aw_dtype dtype, bool in_order, aw_cpu_matrix row, int64_t terms,
                        float *words) {
     const int64_t dense_terms = aw_has_dense_rows(row) ? terms : 0;
-    char gathered[STAGED_TERMS * sizeof(float)];
-    for (int64_t term = 0; term < terms; term += STAGED_TERMS) {
+    char gathered[AW_STAGED_TERMS * sizeof(float)];
+    for (int64_t term = 0; term < terms; term += AW_STAGED_TERMS) {
         const char *line = row.data + term * row.column_bytes;
-        if (term + STAGED_TERMS > dense_terms) {
-            gather(dtype, line, row.column_bytes, terms - term, STAGED_TERMS, gathered);
+        if (term + AW_STAGED_TERMS > dense_terms) {
+            gather(dtype, line, row.column_bytes, terms - term, AW_STAGED_TERMS, gathered);
             line = gathered;
         }
-        UNROLLED for (int64_t part = 0; part < STAGED_TERMS / VECTOR_TERMS;
+        UNROLLED for (int64_t part = 0; part < AW_STAGED_TERMS / VECTOR_TERMS;
                       part++, words += LANES) {
             put(words, in_order ? load_words(dtype, line + part * vector_bytes(dtype))
                                 : load_from_line(dtype, line, part));
@@ -28,6 +25,15 @@ static void stage(aw_cpu_matrix row, int64_t terms, float *words) {
 
 static void stage_for_dots(aw_cpu_matrix row, int64_t terms, float *words) {
     FOR_TYPE(row.dtype, stage_as, false, row, terms, words);
+}
+
+static void stage_for_fp4_dots(aw_cpu_matrix row, int64_t terms, float *words) {
+    stage(row, terms, words);
+#ifdef REORDERS_FP4
+    for (int64_t term = 0; term < terms; term += (int64_t)2 * LANES) {
+        order_as_fp4(words + term);
+    }
+#endif
 }
 
 static void store(const float *values, int64_t count, aw_cpu_matrix row) {

@@ -8,10 +8,14 @@
  *   split_f16                the two halves of each word, as floats
  *   extend_bytes             2 LANES signed bytes, to 16 bits each
  *   load_int4, widen_int4    a unit, and one vector of its q - z, given the zero_point_of z
+ *   widen_fp4                the numbers of a unit
+ *   split_fp4                the numbers of each word's eight nibbles
+ *   load_to_all              one float, to every lane
  *   load_quads               16 bytes from each of LANES / 4 addresses, which come in pairs
  *   interleave, pair_up      steps of a transposition, within each 16 bytes
  *   sum_quads                adds up a vector's runs of four lanes, to a quad
  *   unpack_bf16              only with UNPACKS_BF16: a quicker widening, in another order
+ *   order_as_fp4             only with REORDERS_FP4: puts 2 LANES terms in widen_fp4's order
  *   GENERAL_LOOPS            only where a word is two bf16 terms */
 #include "cpu/loops/dots.h"
 #include "cpu/loops/panels.h"
@@ -45,6 +49,7 @@ const aw_loops LOOPS = {.word_terms = WORD_TERMS,
 #endif
                         .stage = stage,
                         .stage_for_dots = stage_for_dots,
+                        .stage_for_fp4_dots = stage_for_fp4_dots,
                         .dots = dots,
                         .panels = panels,
                         .swiglu = swiglu,
