@@ -102,6 +102,8 @@ static void spoil_type(trial *call, role which, aw_tensor good) {
     assert_refused_with(call, which, bad, "77");
     bad.dtype = -1;
     assert_refused_with(call, which, bad, "-1");
+    bad.dtype = AW_U8;
+    assert_refused_with(call, which, bad, "dtype is uint8");
     bad.dtype = is_integer ? AW_F32 : AW_I32;
     assert_refused_with(call, which, bad, is_integer ? "fp32" : "int32");
     if (!takes_any_float) {
@@ -253,22 +255,26 @@ static void spoil_quantised_weight(trial *call, role which, aw_tensor good) {
     bad[7].shape[last] = -3;
     static const char *const words[] = {"NULL",  "bytes is",           "stride", "(99)", "16 bytes",
                                         "dense", "multiple of 8 rows", "-3"};
-    for (int i = 0; i < (AW_IS_INT4(good.dtype) ? COUNT_OF(bad) : 4); i++) {
+    for (int i = 0; i < (AW_IS_PACKED(good.dtype) ? COUNT_OF(bad) : 4); i++) {
         assert_refused_with(call, which, bad[i], words[i]);
     }
 }
 
-/* No other tensor may be quantised, or lie under y. */
+/* No other tensor may be quantised, none may be plain bytes, and none lie under y. */
 static void spoil_others(trial *call, role which, aw_tensor good) {
     if (good.rank == 0) {
         return;
     }
     aw_tensor bad = good;
+    bad.dtype = AW_U8;
+    assert_refused_with(call, which, bad, "dtype is uint8");
     if (!aw_is_quantised(good.dtype)) {
         bad.dtype = AW_F8_E4M3;
         assert_refused_with(call, which, bad, "dtype is fp8");
         bad.dtype = AW_INT4_G64;
         assert_refused_with(call, which, bad, "dtype is int4-g64");
+        bad.dtype = AW_NVFP4;
+        assert_refused_with(call, which, bad, "dtype is nvfp4");
     }
     if (aw_is_quantised(good.dtype) || role_scaled_by(which) != ROLE_COUNT) {
         bad = call->operands[ROLE_Y].view;

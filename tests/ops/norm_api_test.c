@@ -88,6 +88,7 @@ static void spoil_options(trial *call) {
 
 static void spoil_forms(trial *call) {
     REFUSED(d.x.dtype = AW_I32, "norm.x.dtype is int32");
+    REFUSED(d.x.dtype = AW_U8, "norm.x.dtype is uint8");
     REFUSED(d.weight.dtype = AW_F16, "norm.weight.dtype is fp16");
     REFUSED(d.weight = (aw_tensor){0}, "norm.weight.dtype is");
     REFUSED(d.residual.dtype = AW_F32, "norm.residual.dtype is fp32");

@@ -113,6 +113,7 @@ static void a_bad_router_is_refused(void **state) {
     REFUSES_ROUTER(d->score = 4, invalid, "routing.score is 4");
     REFUSES_ROUTER(d->struct_size = offsetof(aw_router_desc, groups), invalid, "struct_size");
     REFUSES_ROUTER(d->selection_bias.shape[0] = 3, invalid, "selection_bias.shape[0] is 3");
+    REFUSES_ROUTER(d->selection_bias.dtype = AW_U8, invalid, "selection_bias.dtype is uint8");
     REFUSES_ROUTER(d->selection_bias.dtype = AW_I32, invalid, "selection_bias.dtype is int32");
     REFUSES_ROUTER(d->selection_bias.data = r.weights, invalid, "overlaps");
     REFUSES_ROUTER(d->groups = 3, invalid, "must divide the 4 experts");

@@ -260,6 +260,10 @@ static void a_wrong_option_type_or_shape(void **state) {
     REFUSED(gemm, d.b.dtype = AW_F16, "b.dtype is fp16");
     REFUSED(gemm, d.c.dtype = AW_BF16, "c.dtype is bf16");
     REFUSED(gemv, (d.a.dtype = d.x.dtype = AW_F16, d.y.dtype = AW_BF16), "y.dtype is bf16");
+    REFUSED(gemm, d.a.dtype = d.b.dtype = d.c.dtype = AW_U8, "dtype is uint8");
+    REFUSED(gemv, d.a.dtype = d.x.dtype = d.y.dtype = AW_U8, "dtype is uint8");
+    REFUSED(linear, d.weight.dtype = AW_U8, "weight.dtype is uint8");
+    REFUSED(linear, d.bias.dtype = AW_U8, "bias.dtype is uint8");
     REFUSED(gemv, d.a.pointers = 1, "a.pointers is 1");
     REFUSED(gemv, d.y.pointers = 1, "y.pointers is 1");
     REFUSED(linear, d.x = (aw_tensor){0}, "x.dtype is none");

@@ -280,7 +280,7 @@ static int destroy_trials(void **state) {
 /* Prints the calls that each kernel gets, and returns how many of Hopper's kernels get none. */
 static int report_kernels(const mixed_case *mix, int count, aw_device_kind kind, int64_t rounds) {
     int idle_hopper_kernels = 0;
-    printf("%-24s %8s %8s %8s %8s %8s %8s\n", "calls on", "bf16", "fp16", "fp32", "FP8", "int4",
+    printf("%-24s %8s %8s %8s %8s %8s %8s\n", "calls on", "bf16", "fp16", "fp32", "FP8", "packed",
            "constant");
     for (int r = 0; r < aw_kernel_count(); r++) {
         const aw_kernel *kernel = aw_kernel_at(r);
