@@ -59,7 +59,8 @@ def check_experts(
             raise ValueError(f"w1 has {width} rows, but needs as many gate rows as up rows")
         width = width // 2
         if multiple > 1 and width % multiple != 0:
-            raise ValueError(f"w1 has {width} gate rows, but int4 needs a multiple of {multiple}")
+            kind = format_of(w1).name.partition("-")[0]
+            raise ValueError(f"w1 has {width} gate rows, but {kind} needs a multiple of {multiple}")
     if mlp is not None and mlp.interleaved and isinstance(w1, WeightParts):
         raise ValueError("w1 is quantised, so its gate and up rows cannot be interleaved")
     check_shape("w2", w2, [w1.shape[0], x.shape[-1], width])

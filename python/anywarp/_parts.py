@@ -8,8 +8,8 @@ class WeightParts:
     """Matrices [N, K] or [E, N, K], unchecked. `code` is their aw_dtype.
 
     FP8 values have that shape. Their scales have one more dimension, [..., 2, rows, columns], where
-    gate and up were quantised apart and a block would straddle them. int4 values are the packed
-    bytes, [..., N, a row's share], and hold their own scales.
+    gate and up were quantised apart and a block would straddle them. int4's and FP4's are the
+    packed bytes, [..., N, a row's share], and hold their own scales.
     """
 
     def __init__(self, values: Tensor, scales: Tensor | None, code: int, columns: int) -> None:

@@ -1,4 +1,4 @@
-"""`QuantizedWeight`: FP8 and int4 matrices, from checkpoints and back."""
+"""`QuantizedWeight`: FP8, int4 and FP4 matrices, from checkpoints and back."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anywarp import _gptq, _int4
 from anywarp._checks import FLOATS, check_fp8, check_kind
+from anywarp._packed import fp4, gptq, int4
 from anywarp._parts import WeightParts
 from anywarp._tables import (
     BY_NAME,
@@ -28,13 +28,15 @@ _OMITTED: Any = ...
 class QuantizedWeight(WeightParts):
     """A matrix [N, K], or a stack [E, N, K], that the functions take in place of a weight.
 
-    Make one with `from_fp8`, `from_gptq`, `from_awq` or `anywarp.quantize`. It multiplies bf16 or
-    fp16 inputs, and the result is that of the exact dequantised weights.
+    Make one with `from_fp8`, `from_gptq`, `from_awq`, `from_fp4` or `anywarp.quantize`. It
+    multiplies bf16 or fp16 inputs, and the result is that of the exact dequantised weights.
     """
 
     def __init__(self, parts: WeightParts, scale_dtype: torch.dtype) -> None:
         if not isinstance(parts, WeightParts):
-            raise TypeError("make a QuantizedWeight with from_fp8, from_gptq, from_awq or quantize")
+            raise TypeError(
+                "make a QuantizedWeight with from_fp8, from_gptq, from_awq, from_fp4 or quantize"
+            )
         super().__init__(parts._values, parts._scales, parts._code, parts._columns)
         self._scale_dtype = scale_dtype
 
@@ -82,13 +84,13 @@ class QuantizedWeight(WeightParts):
             checkpoint_format: for the same: "gptq_v2" if they store each zero point as it is, as
                 `state_dict` does. Under "gptq", only symmetric ones are read without a config.
         """
-        form = _gptq.form_of(config, group_size, checkpoint_format)
+        form = gptq.form_of(config, group_size, checkpoint_format)
         order = None if g_idx is _OMITTED else g_idx
-        stored = _int4.Stored("gptq", form.group_size, qweight, scales, qzeros, order)
-        columns = _int4.checked_columns(stored)
-        layout, zeros = _gptq.settle_zero_points(form, qzeros)
-        _gptq.check_order(form, order, omitted=g_idx is _OMITTED)
-        parts = _int4.pack(stored._replace(layout=layout, qzeros=zeros), columns)
+        stored = int4.Stored("gptq", form.group_size, qweight, scales, qzeros, order)
+        columns = int4.checked_columns(stored)
+        layout, zeros = gptq.settle_zero_points(form, qzeros)
+        gptq.check_order(form, order, omitted=g_idx is _OMITTED)
+        parts = int4.pack(stored._replace(layout=layout, qzeros=zeros), columns)
         return QuantizedWeight(parts, scales.dtype)
 
     @staticmethod
@@ -96,8 +98,34 @@ class QuantizedWeight(WeightParts):
         qweight: Tensor, scales: Tensor, qzeros: Tensor, *, group_size: int
     ) -> QuantizedWeight:
         """Repacks a 4-bit matrix of AWQ's "gemm" version, as from_gptq. qweight is [K, N / 8]."""
-        stored = _int4.Stored("awq", group_size, qweight, scales, qzeros)
-        return QuantizedWeight(_int4.pack(stored, _int4.checked_columns(stored)), scales.dtype)
+        stored = int4.Stored("awq", group_size, qweight, scales, qzeros)
+        return QuantizedWeight(int4.pack(stored, int4.checked_columns(stored)), scales.dtype)
+
+    @staticmethod
+    def from_fp4(
+        numbers: Tensor,
+        scales: Tensor,
+        global_scale: Tensor | None = None,
+        *,
+        interleaved: bool = False,
+    ) -> QuantizedWeight:
+        """Repacks an MXFP4 or NVFP4 matrix, onto the numbers' device. A stack has a leading E.
+
+        A weight is its E2M1 number times its block's scale, and in NVFP4 times the global scale.
+
+        Args:
+            numbers: [N, K / 2], uint8, with the even column in the low four bits; or gpt-oss's
+                blocks, [N, K / 32, 16]. N is a multiple of 8.
+            scales: for MXFP4 [N, ceil(K / 32)], in uint8 or torch.float8_e8m0fnu. For NVFP4
+                [N, ceil(K / 16)], in torch.float8_e4m3fn.
+            global_scale: of NVFP4 alone: ModelOpt's weight_scale_2, or the reciprocal of
+                compressed-tensors' weight_global_scale. One for all, or for each matrix, or [P] for
+                P equal runs of the result's rows, such as gate and up.
+            interleaved: gate and up rows alternate, as in gpt-oss. The result has the even rows
+                first, and so must its bias.
+        """
+        parts = fp4.pack(numbers, scales, global_scale, interleaved)
+        return QuantizedWeight(parts, fp4.SCALE_DTYPES[format_of(parts)])
 
     @staticmethod
     def cat(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
@@ -134,7 +162,7 @@ class QuantizedWeight(WeightParts):
 
     @property
     def format(self) -> str:
-        """One of "fp8", "fp8-channel" and "int4"."""
+        """One of "fp8", "fp8-channel", "int4", "mxfp4" and "nvfp4"."""
         return format_of(self).name.removesuffix(f"-g{self.group_size}")
 
     @property
@@ -177,9 +205,11 @@ class QuantizedWeight(WeightParts):
         return result
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The tensors to store: from_fp8's, or from_gptq's in the "gptq_v2" format, on the CPU."""
+        """The tensors to store: from_fp8's, or on the CPU from_fp4's or "gptq_v2" from_gptq's."""
+        if fp4.is_fp4(self):
+            return fp4.unpack(self)
         if self._scales is None:
-            return _int4.unpack(self, self.group_size, self._scale_dtype)
+            return int4.unpack(self, self.group_size, self._scale_dtype)
         if not self._has_halves():
             return {"weight": self._values, "weight_scale_inv": self._scales}
         gate, up = self._scales.unbind(-3)
@@ -188,8 +218,8 @@ class QuantizedWeight(WeightParts):
     def __reduce__(self) -> tuple[Any, ...]:
         # The empty tensor lets torch.load map the device.
         state = self.state_dict()
-        if "weight" in state:  # PyTorch pickles an FP8 tensor, but cannot unpickle it
-            state["weight"] = state["weight"].view(torch.uint8)
+        if key := _fp8_key(format_of(self)):
+            state[key] = state[key].view(torch.uint8)
         return _restore, (state, format_of(self).name, torch.empty(0, device=self.device))
 
     def __copy__(self) -> QuantizedWeight:
@@ -218,18 +248,22 @@ class QuantizedWeight(WeightParts):
         rows, columns = self.shape
         if self._scales is None:
             stored = {key: tensor.to(self.device) for key, tensor in self.state_dict().items()}
+            if fp4.is_fp4(self):
+                return fp4.dequantize(stored, format_of(self), dtype)
             zeros, scales = (
                 tensor.T.repeat_interleave(self.group_size, 1)[:, :columns]
-                for tensor in (_int4.numbers_of(stored["qzeros"]), stored["scales"].to(dtype))
+                for tensor in (int4.numbers_of(stored["qzeros"]), stored["scales"].to(dtype))
             )
-            return (_int4.numbers_of(stored["qweight"].T)[:, :columns] - zeros) * scales
-        halves = _int4.matrices_of(self._scales).to(dtype)
+            return (int4.numbers_of(stored["qweight"].T)[:, :columns] - zeros) * scales
+        halves = (self._scales if self._has_halves() else self._scales[None]).to(dtype)
         by_row = halves.repeat_interleave(format_of(self).block_rows, 1)[:, : rows // len(halves)]
         spread = by_row.flatten(0, 1).repeat_interleave(self.group_size, 1)
         return self._values.to(dtype) * spread[:, :columns]
 
 
 def _kind(weight: QuantizedWeight) -> str:
+    if fp4.is_fp4(weight):
+        return weight.format
     groups = f" in groups of {weight.group_size}" if format_of(weight).packed else ""
     return f"{weight.format}{groups} with {weight._scale_dtype} scales"
 
@@ -273,6 +307,8 @@ def with_scales(values: Tensor, scales: Tensor, format: Format) -> QuantizedWeig
 
 def from_state(state: Mapping[str, Tensor], format: Format) -> QuantizedWeight:
     """Undoes `state_dict`."""
+    if format in fp4.KEYS:
+        return QuantizedWeight.from_fp4(**state, interleaved=False)
     if format.packed:
         return QuantizedWeight.from_gptq(
             **state, config=None, group_size=format.block_columns, checkpoint_format="gptq_v2"
@@ -285,17 +321,24 @@ def from_state(state: Mapping[str, Tensor], format: Format) -> QuantizedWeight:
 
 def state_keys(weight: QuantizedWeight) -> tuple[str, ...]:
     """Those of `state_dict`, without the work."""
+    if fp4.is_fp4(weight):
+        return fp4.KEYS[format_of(weight)]
     if weight._scales is None:
-        partial_word = weight.shape[-1] % _int4.WORD_NUMBERS != 0
+        partial_word = weight.shape[-1] % int4.WORD_NUMBERS != 0
         return ("qweight", "scales", "qzeros", *["g_idx"] * partial_word)
     if weight._has_halves():
         return ("weight", "gate_scale_inv", "up_scale_inv")
     return ("weight", "weight_scale_inv")
 
 
+def _fp8_key(format: Format) -> str | None:
+    """PyTorch pickles an FP8 tensor, but cannot unpickle it, so this one goes as bytes."""
+    return "scales" if format is fp4.NVFP4 else None if format.packed else "weight"
+
+
 def _restore(state: Mapping[str, Tensor], name: str | int, place: Tensor) -> QuantizedWeight:
     """Older pickles have the group size in place of the format's name."""
     format = BY_NAME[name] if isinstance(name, str) else INT4[name] if "qweight" in state else FP8
-    if "weight" in state:
-        state = {**state, "weight": state["weight"].view(torch.float8_e4m3fn)}
+    if key := _fp8_key(format):
+        state = {**state, key: state[key].view(torch.float8_e4m3fn)}
     return from_state(state, format).to(place.device)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from anywarp import _int4
 from anywarp._checks import FLOATS, check_matrices
+from anywarp._packed import int4
+from anywarp._packed.matrices import check_packable
 from anywarp._parts import count_parts
 from anywarp._quantized import QuantizedWeight, with_scales
 from anywarp._tables import BY_NAME, FP8, INT4, Format, one_of
@@ -23,7 +24,7 @@ def checked_format(name: str, format: str, group_size: int, known: Sequence[str]
     if format not in known:
         raise ValueError(f"{name} is {format!r}, but must be {one_of(known)}")
     if format == "int4":
-        _int4.check_group_size(group_size)
+        int4.check_group_size(group_size)
         return INT4[group_size]
     if group_size != FP8.block_columns:
         rule = f"blocks of {FP8.block_rows} x {FP8.block_columns}, or a scale for each row"
@@ -59,10 +60,10 @@ def _to_int4(matrix: Tensor, group_size: int) -> QuantizedWeight:
     _check_finite(scales)
     zeros = (-low / scales).round()
     numbers = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, _LARGEST_INT4)
-    words = _int4.words_of(numbers.flatten(1))[:, : count_parts(columns, _int4.WORD_NUMBERS)]
-    qweight, qzeros = words.T.contiguous(), _int4.words_of(zeros.T)
-    stored = _int4.Stored("gptq_v2", group_size, qweight, scales.T, qzeros)
-    return QuantizedWeight(_int4.pack(stored, columns), scales.dtype)
+    words = int4.words_of(numbers.flatten(1))[:, : count_parts(columns, int4.WORD_NUMBERS)]
+    qweight, qzeros = words.T.contiguous(), int4.words_of(zeros.T)
+    stored = int4.Stored("gptq_v2", group_size, qweight, scales.T, qzeros)
+    return QuantizedWeight(int4.pack(stored, columns), scales.dtype)
 
 
 def _round(matrix: Tensor, format: Format) -> QuantizedWeight:
@@ -90,7 +91,7 @@ def quantize(weight: Tensor, format: str, *, group_size: int = 128) -> Quantized
         raise ValueError(f"weight has shape {list(weight.shape)}, but must not be empty")
     chosen = checked_format("format", format, group_size, _OFFERED)
     if chosen.packed:
-        _int4.check_packable("weight", weight.shape[-2])
+        check_packable("weight", weight.shape[-2])
     weight = weight.detach()
     if weight.dim() == 2:
         return _round(weight, chosen)

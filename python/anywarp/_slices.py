@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from anywarp import _int4
+from anywarp._packed import fp4, int4
 from anywarp._parts import WeightParts, count_parts
 from anywarp._quantized import QuantizedWeight, from_state
 from anywarp._tables import format_of
@@ -51,12 +51,16 @@ def columns_of(weight: Matrices, part: slice) -> Matrices:
     format, scales, count = format_of(weight), weight._scales, part.stop - part.start
     blocks = _covering(part, format.block_columns) if format.block_columns else slice(None)
     if scales is None and count > 0:
-        words = _covering(part, _int4.WORD_NUMBERS)
         state = weight.state_dict()  # a packed row holds its columns in no simple order
-        cuts = {"qweight": words, "scales": blocks, "qzeros": blocks}
-        stored = {name: state[name][..., cut, :] for name, cut in cuts.items()}
-        order = torch.arange(count, dtype=torch.int32, device="cpu") // format.block_columns
-        stored["g_idx"] = order.expand(*weight.shape[:-2], count)
+        if fp4.is_fp4(weight):
+            cuts = {"numbers": _covering(part, 2), "scales": blocks}
+            stored = state | {name: state[name][..., cut] for name, cut in cuts.items()}
+        else:
+            words = _covering(part, int4.WORD_NUMBERS)
+            cuts = {"qweight": words, "scales": blocks, "qzeros": blocks}
+            stored = {name: state[name][..., cut, :] for name, cut in cuts.items()}
+            order = torch.arange(count, dtype=torch.int32, device="cpu") // format.block_columns
+            stored["g_idx"] = order.expand(*weight.shape[:-2], count)
         return from_state(stored, format).to(weight.device)
     own = None if scales is None else scales[..., blocks]
     values = weight._values[..., part]

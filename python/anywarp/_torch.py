@@ -17,6 +17,7 @@ dtypes = {
     "bf16": torch.bfloat16,
     "int32": torch.int32,
     "int64": torch.int64,
+    "uint8": torch.uint8,
     "fp8": torch.float8_e4m3fn,
 }
 uint8 = torch.uint8

@@ -187,7 +187,7 @@ static bool widen_packed(int64_t columns, aw_tensor *view) {
         }
         bytes *= view->shape[d];
     }
-    if (aw_int4_bytes((aw_dtype)view->dtype, rows, columns) != rows * view->shape[last]) {
+    if (aw_packed_bytes((aw_dtype)view->dtype, rows, columns) != rows * view->shape[last]) {
         return false;
     }
     view->shape[last] = columns;

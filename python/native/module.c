@@ -244,29 +244,18 @@ static bool moe(call *c, PyObject *const *given) {
            run_call(c, &moe_operation, &desc);
 }
 
-static PyObject *int4_bytes(PyObject *module, PyObject *arguments) {
+static PyObject *packed_bytes(PyObject *module, PyObject *arguments) {
     (void)module;
     int code = 0;
     long long rows = 0;
     long long columns = 0;
     return PyArg_ParseTuple(arguments, "iLL", &code, &rows, &columns)
-               ? PyLong_FromLongLong(aw_int4_bytes((aw_dtype)code, rows, columns))
+               ? PyLong_FromLongLong(aw_packed_bytes((aw_dtype)code, rows, columns))
                : NULL;
 }
 
-/* Its refusals are of the caller's own tensors, by their names, and hold on every device. */
-static bool convert_int4(call *c, PyObject *const *given,
-                         aw_status (*convert)(const aw_int4_desc *)) {
-    aw_int4_desc desc = AW_INIT(aw_int4_desc);
-    aw_tensor no_scales;
-    if (!(read_count(given[0], &desc.layout) && read_tensor(c, given[1], &desc.qweight) &&
-          read_tensor(c, given[2], &desc.scales) && read_tensor(c, given[3], &desc.qzeros) &&
-          read_tensor(c, given[4], &desc.g_idx) &&
-          read_weight(c, given[5], &desc.packed, &no_scales, NULL) && c->device == CPU_DEVICE)) {
-        return false;
-    }
-    PyThreadState *thread = PyEval_SaveThread();
-    const aw_status status = convert(&desc);
+/* A packer's refusals are of the caller's own tensors, by their names, and hold on every device. */
+static bool end_conversion(call *c, PyThreadState *thread, aw_status status) {
     PyEval_RestoreThread(thread);
     if (status != AW_OK) {
         PyErr_SetString(PyExc_ValueError, aw_last_error());
@@ -276,12 +265,47 @@ static bool convert_int4(call *c, PyObject *const *given,
     return true;
 }
 
+static bool read_packed(call *c, PyObject *weight, aw_tensor *packed) {
+    aw_tensor no_scales;
+    return read_weight(c, weight, packed, &no_scales, NULL) && c->device == CPU_DEVICE;
+}
+
+static bool convert_int4(call *c, PyObject *const *given,
+                         aw_status (*convert)(const aw_int4_desc *)) {
+    aw_int4_desc desc = AW_INIT(aw_int4_desc);
+    if (!(read_count(given[0], &desc.layout) && read_tensor(c, given[1], &desc.qweight) &&
+          read_tensor(c, given[2], &desc.scales) && read_tensor(c, given[3], &desc.qzeros) &&
+          read_tensor(c, given[4], &desc.g_idx) && read_packed(c, given[5], &desc.packed))) {
+        return false;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    return end_conversion(c, thread, convert(&desc));
+}
+
 static bool int4_pack(call *c, PyObject *const *given) {
     return convert_int4(c, given, aw_int4_pack);
 }
 
 static bool int4_unpack(call *c, PyObject *const *given) {
     return convert_int4(c, given, aw_int4_unpack);
+}
+
+static bool convert_fp4(call *c, PyObject *const *given,
+                        aw_status (*convert)(const aw_fp4_desc *)) {
+    aw_fp4_desc desc = AW_INIT(aw_fp4_desc);
+    if (!(read_tensor(c, given[0], &desc.numbers) && read_tensor(c, given[1], &desc.scales) &&
+          read_tensor(c, given[2], &desc.global_scales) &&
+          read_packed(c, given[3], &desc.packed))) {
+        return false;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    return end_conversion(c, thread, convert(&desc));
+}
+
+static bool fp4_pack(call *c, PyObject *const *given) { return convert_fp4(c, given, aw_fp4_pack); }
+
+static bool fp4_unpack(call *c, PyObject *const *given) {
+    return convert_fp4(c, given, aw_fp4_unpack);
 }
 
 /* A model run without torch.no_grad() is common, and the dispatcher is slow. */
@@ -308,7 +332,9 @@ static PyObject *call_under_node(PyObject *module, const char *name, PyObject *c
     X(experts, 8, 1, given[7]) \
     X(moe, 12 + NORM_ARGUMENTS, 3, NULL) \
     X(int4_pack, 6, 0, NULL) \
-    X(int4_unpack, 6, 0, NULL)
+    X(int4_unpack, 6, 0, NULL) \
+    X(fp4_pack, 4, 0, NULL) \
+    X(fp4_unpack, 4, 0, NULL)
 // clang-format on
 
 static bool is_absent(const PyObject *output) { return !output || output == Py_None; }
@@ -330,7 +356,7 @@ FUNCTIONS(DEFINE)
 
 #define LIST(name, required, options, output)                                                      \
     {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL},
-static PyMethodDef functions[] = {FUNCTIONS(LIST){"int4_bytes", int4_bytes, METH_VARARGS, NULL},
+static PyMethodDef functions[] = {FUNCTIONS(LIST){"packed_bytes", packed_bytes, METH_VARARGS, NULL},
                                   {0}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "anywarp._native", .m_size = -1,

@@ -1,5 +1,6 @@
-"""Checkpoints' int4 tensors to the library's packed bytes and back, a matrix at a time."""
+"""int4's tensors, in the layouts of GPTQ and AWQ."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -7,39 +8,19 @@ from torch import Tensor
 
 from anywarp import _native
 from anywarp._checks import HALVES, INTEGERS, check_kind, check_matrices, check_shape, check_tensor
-from anywarp._parts import WeightParts, aligned, count_parts
+from anywarp._packed.matrices import check_packable, each_on_host, pack_each
+from anywarp._parts import WeightParts, count_parts
 from anywarp._tables import INT4, INT4_LAYOUTS, one_of
 
 WORD_NUMBERS = 8
 WHOLE_ROW = -1  # as a group size
 LARGEST_GROUP = max(INT4)
-ROW_TILE = INT4[LARGEST_GROUP].row_multiple  # of every group size
 
 
 def check_group_size(group_size: int) -> None:
     check_kind("group_size", group_size, (int,))
     if group_size not in INT4:
         raise ValueError(f"group_size is {group_size}, but must be {one_of(INT4)}")
-
-
-def check_packable(name: str, rows: int) -> None:
-    if rows % ROW_TILE != 0:
-        raise ValueError(
-            f"{name} has {rows} output features, but int4 needs a multiple of {ROW_TILE}"
-        )
-
-
-def matrices_of(tensor: Tensor) -> Tensor:
-    return tensor[None] if tensor.dim() == 2 else tensor
-
-
-def _on_host(tensor: Tensor | None, index: int | tuple[()]) -> Tensor | None:
-    return None if tensor is None else aligned(tensor[index].detach().resolve_neg().cpu())
-
-
-def _indices(stack: Tensor) -> list[int | tuple[()]]:
-    """There are none if it is empty, as an idle rank's shard is."""
-    return [] if stack.numel() == 0 else [()] if stack.dim() == 2 else list(range(len(stack)))
 
 
 class Stored(NamedTuple):
@@ -114,16 +95,11 @@ def pack(stored: Stored, columns: int) -> WeightParts:
     """The result is on qweight's device."""
     if _is_wide(stored.group_size):
         stored = _in_largest_groups(stored, columns)
-    qweight, rows, code = stored.qweight, stored.scales.shape[-1], INT4[stored.group_size].code
-    row_bytes = _native.int4_bytes(code, ROW_TILE, columns) // ROW_TILE
-    values = qweight.new_empty((*qweight.shape[:-2], rows, row_bytes), dtype=torch.uint8)
-    for index in _indices(qweight):
-        packed = values[index] if values.is_cpu else torch.empty_like(values[index], device="cpu")
-        tensors = [_on_host(tensor, index) for tensor in stored.tensors()]
-        parts = WeightParts(packed, None, code, columns)
-        _native.int4_pack(INT4_LAYOUTS[stored.layout], *tensors, parts, True)
-        values[index] = packed
-    return WeightParts(values, None, code, columns)
+    format = INT4[stored.group_size]
+    shape = (*stored.qweight.shape[:-2], stored.scales.shape[-1], columns)
+    packer = functools.partial(_native.int4_pack, INT4_LAYOUTS[stored.layout])
+    values = pack_each(packer, stored.tensors(), format, shape)
+    return WeightParts(values, None, format.code, columns)
 
 
 def unpack(weight: WeightParts, group_size: int, scale_dtype: torch.dtype) -> dict[str, Tensor]:
@@ -139,10 +115,9 @@ def unpack(weight: WeightParts, group_size: int, scale_dtype: torch.dtype) -> di
         name: torch.empty((*stack, height, width), dtype=dtype, device="cpu")
         for name, (height, width, dtype) in forms.items()
     }
-    for index in _indices(weight._values):
-        parts = WeightParts(weight._values[index].cpu(), None, weight._code, columns)
+    for index, matrix in each_on_host(weight):
         outputs = [tensor[index] for tensor in tensors.values()]
-        _native.int4_unpack(INT4_LAYOUTS["gptq_v2"], *outputs, None, parts, True)
+        _native.int4_unpack(INT4_LAYOUTS["gptq_v2"], *outputs, None, matrix, True)
     if columns % WORD_NUMBERS != 0:  # nothing else would give K
         order = torch.arange(columns, dtype=torch.int32, device="cpu") // group_size
         tensors["g_idx"] = order.repeat(*stack, 1)

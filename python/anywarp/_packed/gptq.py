@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anywarp._checks import check_kind
-from anywarp._int4 import WHOLE_ROW
+from anywarp._packed.int4 import WHOLE_ROW
 
 FORMATS = ("gptq", "gptq_v2")
 QLLM_FLAG = "COMPATIBLE_WITH_AUTOGPTQ"
