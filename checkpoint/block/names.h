@@ -34,7 +34,7 @@ tensor_name companion(tensor_name name, const char *ending);
 
 bool is_stored(const block_names *names, tensor_name name);
 
-/* Whether the matrix is there, as it is or in int4. */
+/* Whether the matrix is there, as it is or packed. */
 bool has_matrix(const block_names *names, tensor_name name);
 
 /* *tensor is NULL if it is absent. */

@@ -7,10 +7,14 @@
 #include <string.h>
 
 static int compare_places(const void *left, const void *right) {
-    const stored_tensor *a = ((const block_piece *)left)->tensor;
-    const stored_tensor *b = ((const block_piece *)right)->tensor;
-    return a->file != b->file ? strcmp(a->file->path, b->file->path)
-                              : (a->offset > b->offset) - (a->offset < b->offset);
+    const block_piece *a = left;
+    const block_piece *b = right;
+    if (a->tensor->file != b->tensor->file) {
+        return strcmp(a->tensor->file->path, b->tensor->file->path);
+    }
+    const int64_t gap = a->tensor == b->tensor ? a->slot.index - b->slot.index
+                                               : a->tensor->offset - b->tensor->offset;
+    return (gap > 0) - (gap < 0);
 }
 
 void sort_by_place_in_files(block_tensors *tensors) {
@@ -42,7 +46,8 @@ static bool repeat_scale(const block_piece *piece, int64_t count, float *to) {
 
 bool read_step(const block_piece *piece, const aw_tensor *part, piece_step step, void *to) {
     if (aw_format_of(part->dtype)->packed) {
-        return load_int4(&piece->int4, part->dtype, to);
+        return piece->fp4.numbers ? load_fp4(&piece->fp4, part->dtype, to)
+                                  : load_int4(&piece->int4, part->dtype, to);
     }
     const int64_t done = step.offset - piece->slot.index * slot_bytes(piece, part);
     const int64_t size = aw_max(1, aw_dtype_bytes(part->dtype)); /* 0 for an absent part */

@@ -2,6 +2,7 @@
 #ifndef AW_CHECKPOINT_BLOCK_PIECES_H
 #define AW_CHECKPOINT_BLOCK_PIECES_H
 
+#include "checkpoint/quantised/fp4_load.h"
 #include "checkpoint/quantised/int4_load.h"
 #include "layout.h"
 
@@ -13,9 +14,10 @@ typedef struct block_slot {
 
 typedef struct block_piece {
     block_slot slot;
-    const stored_tensor *tensor; /* of int4, its qweight */
+    const stored_tensor *tensor; /* of a packed format, its numbers */
     int64_t first;               /* the tensor's element with which the slot begins */
     int4_tensors int4;
+    fp4_tensors fp4;
     /* Of a whole stack, whose matrices are stored transposed. Gate and up may then alternate. */
     bool transposed, interleaved;
     bool repeated; /* one scale fills the slot */
@@ -35,7 +37,7 @@ void sort_by_place_in_files(block_tensors *tensors);
 
 enum { STEP_BYTES = 8 << 20 };
 
-/* A run of a part's bytes that is read at once: a matrix of int4 or of transposed experts, or up to
+/* A run of a part's bytes that is read at once: a packed or transposed matrix, or up to
  * STEP_BYTES of anything else. All zeros is before a piece's first. */
 typedef struct piece_step {
     int64_t offset, bytes; /* in the part */
@@ -44,8 +46,7 @@ typedef struct piece_step {
 /* False after the last. */
 bool next_step(const block_piece *piece, const aw_tensor *part, piece_step *step);
 
-/* As the part holds them: int4 packed, experts turned, and floats converted. On failure prints why.
- */
+/* As the part holds them: packed, turned, or converted. On failure prints why. */
 bool read_step(const block_piece *piece, const aw_tensor *part, piece_step step, void *to);
 
 #endif

@@ -67,12 +67,13 @@ bool settle_format(search *state, const stored_tensor *tensor, block_part part, 
 }
 
 bool begin_quantised(search *state, tensor_name name, const stored_matrix *stored) {
-    static const char *const unused[] = {"input_scale",       "input_zero_point", "output_scale",
-                                         "output_zero_point", "activation_scale", "act_scale"};
+    static const char *const unused[] = {"input_scale",        "input_zero_point",   "output_scale",
+                                         "output_zero_point",  "activation_scale",   "act_scale",
+                                         "input_global_scale", "output_global_scale"};
     const block_part part = stored->slot.part;
     if (stored->values && (part == PART_ROUTER || part == PART_SHARED_GATE)) {
         return FAIL("%s: %s is %s, but a quantised %s is not supported", stored->values->file->path,
-                    stored->values->name, stored->is_float ? "fp8" : "packed",
+                    stored->values->name, has_type(stored->values, "F8_E4M3") ? "fp8" : "packed",
                     part == PART_ROUTER ? "router" : "shared_expert_gate");
     }
     bool ok = true;

@@ -73,4 +73,8 @@ bool want_fp8(search *state, tensor_name name, const stored_tensor *values, bloc
 bool is_int4(const search *state, tensor_name name);
 bool want_int4(search *state, tensor_name name, tensor_shape shape, block_slot slot);
 
+/* These two take a stack too. */
+bool test_for_fp4(search *state, tensor_name name, bool stacked, bool *fp4);
+bool want_fp4(search *state, tensor_name name, tensor_shape shape, block_slot slot);
+
 #endif

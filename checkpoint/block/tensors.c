@@ -21,6 +21,13 @@ static bool check_unpacked_type(const search *state, const stored_tensor *tensor
 /* A matrix or a stack. One without elements adds nothing, so it may be left out. */
 static bool want(search *state, tensor_name name, tensor_shape shape, block_slot slot) {
     const bool stacked = shape.rank == 3;
+    bool fp4 = false;
+    if (!test_for_fp4(state, name, stacked, &fp4)) {
+        return false;
+    }
+    if (fp4) {
+        return want_fp4(state, name, shape, slot);
+    }
     if (!stacked && is_int4(state, name)) {
         return want_int4(state, name, shape, slot);
     }

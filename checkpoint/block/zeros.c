@@ -25,10 +25,13 @@ static bool test_for_zeros(const stored_tensor *tensor, int64_t index, int64_t c
 }
 
 /* Marks in has_zeros the routed experts that have such a matrix. */
-static bool inspect(const stored_tensor *tensor, block_slot slot, const block_layout *layout,
-                    bool *has_zeros, zero_matrices *found) {
+static bool inspect(const stored_tensor *tensor, const block_piece *piece,
+                    const block_layout *layout, bool *has_zeros, zero_matrices *found) {
+    const block_slot slot = piece->slot;
     const int64_t experts = layout->shape.experts;
-    const bool stacked = tensor->shape.rank == 3 && tensor->shape.size[0] == experts;
+    const int rank = tensor->shape.rank; /* 4 for a stack of FP4's blocks */
+    const bool stacked = (rank == 3 || (rank == 4 && tensor == piece->fp4.numbers)) &&
+                         tensor->shape.size[0] == experts;
     if (stacked && (slot.index > 0 || slot.part == PART_UP_SCALES)) {
         return true; /* a later piece of a tensor that has been seen whole */
     }
@@ -60,9 +63,11 @@ bool find_zero_matrices(const block_tensors *tensors, const block_layout *layout
         if (piece->slot.part >= MATRIX_PARTS) {
             continue; /* a bias may well be zeros */
         }
-        ok = inspect(piece->tensor, piece->slot, layout, has_zeros, found) &&
-             (!piece->int4.scales ||
-              inspect(piece->int4.scales, piece->slot, layout, has_zeros, found));
+        const stored_tensor *const all[] = {piece->tensor, piece->int4.scales, piece->fp4.scales,
+                                            piece->fp4.global_scale};
+        for (size_t j = 0; ok && j < sizeof all / sizeof all[0]; j++) {
+            ok = !all[j] || inspect(all[j], piece, layout, has_zeros, found);
+        }
     }
     for (int64_t i = 0; ok && i < layout->shape.experts; i++) {
         found->experts += has_zeros[i];

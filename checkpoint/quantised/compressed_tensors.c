@@ -43,17 +43,23 @@ static bool read_weights(const settings *from, weight_scheme *scheme) {
            read_flag(from, "symmetric", &scheme->symmetric) && read_strategy(from, scheme);
 }
 
+static bool is_own_format(const json_t *format, aw_dtype held) {
+    if (AW_IS_PACKED(held)) {
+        return is_word(format, held == AW_NVFP4   ? "nvfp4-pack-quantized"
+                               : held == AW_MXFP4 ? "mxfp4-pack-quantized"
+                                                  : "pack-quantized");
+    }
+    return is_word(format, "float-quantized") || is_word(format, "naive-quantized");
+}
+
 /* Another format could lay out other numbers in tensors of the same shapes. */
 static bool check_format(const settings *from, weight_scheme *scheme) {
     const json_t *format = find_setting(from, "format");
     if (format && (!json_is_string(format) || json_string_length(format) == 0)) {
         return bad_value(from, "format", "the name of a format");
     }
-    const bool known =
-        !format || is_word(format, "mixed-precision") ||
-        (scheme->is_float ? is_word(format, "float-quantized") || is_word(format, "naive-quantized")
-                          : is_word(format, "pack-quantized"));
-    if (!known && scheme_format(scheme)) {
+    const aw_dtype held = scheme_format(scheme);
+    if (held && format && !is_word(format, "mixed-precision") && !is_own_format(format, held)) {
         snprintf(scheme->refused, sizeof scheme->refused, "the format %s",
                  json_string_value(format));
     }

@@ -14,7 +14,8 @@ static const struct {
     method_reader *read;
 } methods[] = {{"fp8", read_fp8},           {"gptq", read_gptq},
                {"awq", read_awq},           {"compressed-tensors", read_compressed_tensors},
-               {"modelopt", read_modelopt}, {"auto-round", read_auto_round}};
+               {"modelopt", read_modelopt}, {"auto-round", read_auto_round},
+               {"mxfp4", read_mxfp4}};
 
 /* The tools' own files need not name their method, and ModelOpt's older configs do not. */
 static bool read_method(const settings *from, bool own_file, quantisation *found) {
@@ -48,7 +49,7 @@ static bool includes(const quantisation *whole, const quantisation *part) {
 /* One of them may leave out the exceptions that the other lists. */
 static bool agree(const quantisation *one, const quantisation *other) {
     return (includes(one, other) || includes(other, one)) && one->layout == other->layout &&
-           one->compressed == other->compressed &&
+           one->compressed == other->compressed && one->stacked_blocks == other->stacked_blocks &&
            (!one->wrap || !other->wrap || one->wrap == other->wrap);
 }
 
@@ -64,7 +65,7 @@ static bool merge(const settings *from, bool own_file, quantisation *found) {
     }
     if (!main_format(&here)) {
         return FAIL("%s: %s is not supported; these are: fp8 by matrix, row or 128 x "
-                    "128 block, and int4 by row or in groups of a multiple of 32",
+                    "128 block, int4 by row or in groups of a multiple of 32, MXFP4 and NVFP4",
                     from->path, refused_schemes(&here).text);
     }
     if (found->count > 0 && !agree(found, &here)) {

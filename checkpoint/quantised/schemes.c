@@ -1,7 +1,6 @@
 #include "schemes.h"
 
 #include "checkpoint/block/shape.h"
-#include "core/layouts.h"
 #include "util/message.h"
 
 #include <inttypes.h>
@@ -26,12 +25,20 @@ static aw_dtype int4_format(const weight_scheme *scheme) {
     return AW_DTYPE_NONE;
 }
 
+static aw_dtype fp4_format(const weight_scheme *scheme) {
+    const aw_dtype format = scheme->columns == AW_BLOCK_COLUMNS(AW_NVFP4) ? AW_NVFP4 : AW_MXFP4;
+    return scheme->rows == 1 && scheme->columns == AW_BLOCK_COLUMNS(format) ? format
+                                                                            : AW_DTYPE_NONE;
+}
+
 aw_dtype scheme_format(const weight_scheme *scheme) {
-    if (scheme->refused[0]) {
+    if (scheme->refused[0] || (scheme->is_float && !scheme->symmetric)) {
         return AW_DTYPE_NONE;
     }
     if (scheme->is_float) {
-        return scheme->bits == 8 && scheme->symmetric ? fp8_format(scheme) : AW_DTYPE_NONE;
+        return scheme->bits == 8   ? fp8_format(scheme)
+               : scheme->bits == 4 ? fp4_format(scheme)
+                                   : AW_DTYPE_NONE;
     }
     return scheme->bits == 4 ? int4_format(scheme) : AW_DTYPE_NONE;
 }
@@ -47,17 +54,18 @@ aw_dtype main_format(const quantisation *method) {
 static void name_as_refused(weight_scheme *scheme) {
     char *name = scheme->refused;
     const size_t size = sizeof scheme->refused;
-    const int64_t group = scheme->rows == 1 ? scheme->columns : WHOLE_SIDE;
-    if (scheme->is_float && (group == 32 || (group == 16 && scheme->bits == 4))) {
-        snprintf(name, size, "%sFP%" PRId64, group == 32 ? "MX" : "NV", scheme->bits);
+    if (scheme->is_float && scheme->bits != 4 && scheme->rows == 1 && scheme->columns == 32) {
+        snprintf(name, size, "MXFP%" PRId64, scheme->bits);
         return;
     }
     snprintf(name, size, "%s%" PRId64, scheme->is_float ? "fp" : "int", scheme->bits);
-    if (scheme->bits != (scheme->is_float ? 8 : 4)) {
+    if (scheme->bits != 4 && !(scheme->is_float && scheme->bits == 8)) {
         return;
     }
     if (scheme->is_float && !scheme->symmetric) {
         append_text(name, size, " with zero points");
+    } else if (scheme->rows == 1 && scheme->columns == WHOLE_SIDE) {
+        append_text(name, size, " with one scale for a row");
     } else if (scheme->rows == 1) {
         append_text(name, size, " in groups of %" PRId64, scheme->columns);
     } else if (scheme->rows == WHOLE_SIDE) {

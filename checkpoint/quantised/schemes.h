@@ -5,6 +5,7 @@
 #define AW_CHECKPOINT_QUANTISED_SCHEMES_H
 
 #include "checkpoint/settings.h"
+#include "core/layouts.h"
 
 enum { WHOLE_SIDE = 0, MAX_SCHEMES = 32 };
 
@@ -31,6 +32,7 @@ typedef struct quantisation {
     int count;
     aw_int4_layout layout; /* of integers; 0 if the method has none */
     bool compressed;       /* compressed-tensors: its own names, for AW_GPTQ_V2's transposes */
+    bool stacked_blocks;   /* gpt-oss's MXFP4: a stack's *_blocks and *_scales */
     zero_wrap wrap;        /* of AW_GPTQ */
     bool inverse_name;     /* FP8's scales are usually weight_scale_inv, and not weight_scale */
     bool power_scales;     /* FP8's scale_fmt ue8m0: every scale is a power of two */
@@ -38,6 +40,11 @@ typedef struct quantisation {
 
 static inline weight_scheme fp8_scheme(int64_t rows, int64_t columns, bool activations) {
     return (weight_scheme){true, 8, rows, columns, .symmetric = true, .activations = activations};
+}
+
+static inline weight_scheme fp4_scheme(aw_dtype format, bool activations) {
+    return (weight_scheme){
+        true, 4, 1, AW_BLOCK_COLUMNS(format), .symmetric = true, .activations = activations};
 }
 
 /* The library's format that holds the scheme's weights exactly, if need be by repeating scales.

@@ -6,7 +6,7 @@
 
 typedef bool method_reader(const settings *from, quantisation *found);
 
-method_reader read_fp8, read_modelopt;
+method_reader read_fp8, read_mxfp4, read_modelopt;
 method_reader read_gptq, read_awq, read_auto_round;
 method_reader read_compressed_tensors;
 

@@ -28,7 +28,7 @@ static void advance(progress *load, int64_t bytes) {
     }
 }
 
-/* int4 is packed and transposed experts are turned a matrix at a time. The rest passes in steps. */
+/* Packed and transposed weights are converted a matrix at a time. The rest passes in steps. */
 static int64_t largest_repacked_bytes(const block_layout *layout) {
     int64_t most = 0;
     for (int part = 0; part < WEIGHT_PARTS; part++) {

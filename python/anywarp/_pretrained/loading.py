@@ -13,6 +13,7 @@ from anywarp._block_checks import WEIGHTS
 from anywarp._checks import check_kind
 from anywarp._moe import MoE
 from anywarp._options import MLP, ROUTING, Form
+from anywarp._packed import fp4
 from anywarp._parts import Weight, WeightParts
 from anywarp._pretrained.hub import open_repository
 from anywarp._pretrained.normed import NormedMoE
@@ -46,7 +47,8 @@ class _Parts:
         code, columns, scale_code = self._quantized[name]
         format = FORMATS[code]
         if format.packed:
-            return QuantizedWeight(WeightParts(values, None, code, columns), _FLOATS[scale_code])
+            scale_dtype = fp4.SCALE_DTYPES.get(format) or _FLOATS[scale_code]
+            return QuantizedWeight(WeightParts(values, None, code, columns), scale_dtype)
         scales = self.tensors.pop(f"{name}.scales")
         if (up := self.tensors.pop(f"{name}.up_scales", None)) is None:
             return with_scales(values, scales, format)

@@ -52,20 +52,35 @@ def reloaded(folder: Path, hidden: int, width: int) -> Any:
 
 def llmcompressor(folder: Path, hidden: int, width: int, **groups: dict[str, Any]) -> Reader:
     from compressed_tensors.compressors import BaseCompressor
-    from compressed_tensors.quantization import QuantizationScheme
+    from compressed_tensors.compressors.mx_utils import decompress_mx_scale
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import QuantizationScheme, dequantize
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
     model = reloaded(folder, hidden, width)
     schemes = {name: QuantizationScheme(**group) for name, group in groups.items()}
     ignore = ["lm_head", r"re:.*mlp\.gate$", "re:.*self_attn.*"]
-    oneshot(model=model, recipe=QuantizationModifier(config_groups=schemes, ignore=ignore))
+    recipe = QuantizationModifier(config_groups=schemes, ignore=ignore)
+    inputs = [scheme.input_activations for scheme in schemes.values()]
+    calibration = {}
+    if any(args is not None and args.dynamic is not True for args in inputs):
+        texts = torch.utils.data.DataLoader([{"input_ids": torch.arange(32)}])
+        calibration = {"dataset": texts, "processor": tokenizer(), "pipeline": "basic"}
+    oneshot(model=model, recipe=recipe, **calibration)
     model.save_pretrained(folder)
 
     def read(name: str, stored: dict[str, Tensor]) -> Tensor:
+        scheme, scale = model.get_submodule(name).quantization_scheme, stored["weight_scale"]
+        if scheme.weights.type == "float" and "weight_packed" in stored:
+            # The steps of its FP4 compressors, which round their result to bf16.
+            rows, pairs = stored["weight_packed"].shape
+            numbers = unpack_fp4_from_uint8(stored["weight_packed"], rows, 2 * pairs, torch.float32)
+            scale = (decompress_mx_scale(scale) if scale.dtype == torch.uint8 else scale).float()
+            divisor = stored.get("weight_global_scale")
+            return dequantize(numbers, scale, args=scheme.weights, global_scale=divisor)
         kind = "pack-quantized" if "weight_packed" in stored else "float-quantized"
-        stored["weight_scale"] = stored["weight_scale"].float()
-        scheme = model.get_submodule(name).quantization_scheme
+        stored["weight_scale"] = scale.float()
         return BaseCompressor.get_value_from_registry(kind).decompress(stored, scheme)["weight"]
 
     return read
@@ -74,7 +89,7 @@ def llmcompressor(folder: Path, hidden: int, width: int, **groups: dict[str, Any
 def modelopt(folder: Path, hidden: int, width: int, recipe: str) -> Reader:
     from modelopt.torch import quantization
     from modelopt.torch.export import export_hf_checkpoint
-    from modelopt.torch.quantization.qtensor import FP8QTensor
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP4QTensor, NVFP4QTensor
 
     model = reloaded(folder, hidden, width)
     quantization.quantize(model, getattr(quantization, recipe), lambda m: m(torch.arange(32)[None]))
@@ -82,6 +97,12 @@ def modelopt(folder: Path, hidden: int, width: int, recipe: str) -> Reader:
 
     def read(_: str, stored: dict[str, Tensor]) -> Tensor:
         weight, scale = stored["weight"], stored["weight_scale"]
+        if weight.dtype == torch.uint8:
+            shape, second = torch.Size([len(weight), 2 * weight.shape[1]]), "weight_scale_2"
+            kind, block = (NVFP4QTensor, 16) if second in stored else (MXFP4QTensor, 32)
+            scale = scale if second in stored else scale.view(-1, 1)
+            scales = {"scale": scale, "double_scale": stored.get(second)}
+            return kind(shape, torch.float32, weight).dequantize(block_sizes={-1: block}, **scales)
         blocks = {-1: 128, -2: 128} if scale.dim() > 1 else None
         scale = scale[:, 0, :, 0] if scale.dim() == 4 else scale if blocks else scale.view(-1, 1)
         tensor = FP8QTensor(weight.shape, torch.float32, weight)
@@ -183,6 +204,12 @@ def make(name: str, write: Callable[..., Reader], *sizes: Any, **settings: Any) 
             save_file(expected(tensors, read), folder / "expected.safetensors", packages)
 
 
+def preset(name: str) -> dict[str, Any]:
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    return dict(preset_name_to_scheme(name, ["Linear"]))
+
+
 def main() -> None:
     widening, down = [r"re:.*\.(gate|up)_proj$"], [r"re:.*\.down_proj$"]
     int4, fp8 = {"num_bits": 4, "type": "int"}, {"num_bits": 8, "type": "float"}
@@ -204,7 +231,11 @@ def main() -> None:
     make("compressed_fp8_channel_tensor", llmcompressor, 136, 24, **groups)
     groups = pair(blocks, int4 | {"strategy": "channel"})
     make("compressed_fp8_block_int4", llmcompressor, 136, 24, **groups)
+    for name in ("nvfp4", "mxfp4"):
+        make(f"compressed_{name}", llmcompressor, 160, 32, a=preset(name.upper()))
 
+    make("modelopt_nvfp4", modelopt, 144, 48, "NVFP4_EXPERTS_ONLY_CFG")
+    make("modelopt_mxfp4", modelopt, 160, 32, "MXFP4_MLP_WEIGHT_ONLY_CFG")
     make("modelopt_fp8", modelopt, 136, 16, "FP8_DEFAULT_CFG")
     make("modelopt_fp8_channel", modelopt, 48, 16, "FP8_PER_CHANNEL_PER_TOKEN_CFG")
     make("modelopt_fp8_block", modelopt, 256, 128, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG")

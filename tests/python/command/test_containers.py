@@ -22,6 +22,10 @@ FORMATS = {
     "compressed_int4_asym_g64_channel": "int4-g64",
     "compressed_fp8_channel_tensor": "fp8-channel and fp8",
     "compressed_fp8_block_int4": "fp8 and int4-g128",
+    "compressed_nvfp4": "nvfp4",
+    "compressed_mxfp4": "mxfp4",
+    "modelopt_nvfp4": "nvfp4",
+    "modelopt_mxfp4": "mxfp4",
     "modelopt_fp8": "fp8",
     "modelopt_fp8_channel": "fp8-channel",
     "modelopt_fp8_block": "fp8",
@@ -31,6 +35,8 @@ FORMATS = {
     "gptqmodel_dynamic": "int4-g32",
 }
 WITH_ACTIVATIONS = {"compressed_fp8_channel_tensor", "modelopt_fp8", "modelopt_fp8_channel"}
+WITH_ACTIVATIONS |= {"compressed_nvfp4", "compressed_mxfp4", "modelopt_nvfp4"}
+NVFP4, MXFP4, MODELOPT_FP4 = "compressed_nvfp4", "compressed_mxfp4", "modelopt_nvfp4"
 PACKED, ZEROS, MODELOPT = "compressed_int4_g32", "compressed_int4_asym_g64_channel", "modelopt_fp8"
 UP = f"{BLOCK}experts.1.up_proj"
 
@@ -77,12 +83,24 @@ def test_modelopts_own_file_alone_and_in_disagreement(tmp_path: Path) -> None:
     shutil.copy(MODELS / "modelopt_fp8_block/hf_quant_config.json", folder)
     assert_one_line(anywarp("run", "--model", folder), "hf_quant_config.json disagrees")
     edit_json(folder / "config.json", lambda config: config.pop("quantization_config"))
-    layers = {"attention": {"quant_algo": "NVFP4"}, "experts": {"quant_algo": "FP8"}}
+    layers = {"attention": {"quant_algo": "NVFP4_AWQ"}, "experts": {"quant_algo": "FP8"}}
     mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": mixed}))
     assert_as_written(folder)
     edit_tensor(folder, f"{UP}.weight", lambda t: t.view(torch.uint8)[:, ::2].contiguous())
-    assert_one_line(anywarp("run", "--model", folder), f"{UP}.weight is U8", "NVFP4")
+    assert_one_line(anywarp("run", "--model", folder), f"{UP}.weight is U8", "NVFP4_AWQ")
+
+
+def test_fp4_among_other_schemes_and_with_a_scale_of_zero(tmp_path: Path) -> None:
+    folder = copied(MODELOPT_FP4, tmp_path)
+    edit_json(folder / "config.json", lambda config: config.pop("quantization_config"))
+    layers = {name: {"quant_algo": name} for name in ("FP8", "MXFP4", "NVFP4", "W4A16_AWQ")}
+    mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": mixed}))
+    assert "of nvfp4 experts" in assert_as_written(folder)["weights"]
+    edit_tensor(folder, f"{UP}.weight_scale_2", torch.zeros_like)
+    with pytest.warns(UserWarning, match="weight_scale_2.* all zero"):
+        MoE.from_pretrained(folder, 0)
 
 
 def test_a_refused_scheme_matters_only_where_the_block_has_it(tmp_path: Path) -> None:
@@ -117,8 +135,11 @@ def test_another_modules_zero_points_leave_symmetric_experts_alone(tmp_path: Pat
     ("name", "level", "changes", "words"),
     [
         (PACKED, "weights", {"num_bits": 8}, "int8 is not supported"),
-        (PACKED, "weights", {"type": "float", "group_size": 16}, "NVFP4 is not supported"),
-        (PACKED, "weights", {"type": "float"}, "MXFP4 is not supported"),
+        (PACKED, "weights", {"type": "float"}, "the format pack-quantized is not supported"),
+        (NVFP4, "weights", {"group_size": 64}, "fp4 in groups of 64 is not supported"),
+        (NVFP4, "weights", {"symmetric": False}, "fp4 with zero points is not supported"),
+        (NVFP4, "weights", {"group_size": 32}, "the format nvfp4-pack-quantized is not"),
+        (MXFP4, "weights", {"num_bits": 8}, "MXFP8 is not supported"),
         (PACKED, "weights", {"strategy": "tensor"}, "int4 with one scale for a matrix is not"),
         (PACKED, "weights", {"strategy": "token"}, 'strategy is "token"'),
         (PACKED, "weights", {"group_size": "32"}, 'group_size is "32"'),
@@ -128,7 +149,8 @@ def test_another_modules_zero_points_leave_symmetric_experts_alone(tmp_path: Pat
         (PACKED, "group", {"format": "marlin-24"}, "the format marlin-24 is not supported"),
         (PACKED, "", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config is not"),
         (PACKED, "", {"sparsity_config": {"format": "sparse-bitmask"}}, '"sparse-bitmask"'),
-        (MODELOPT, "", {"quant_algo": "NVFP4"}, "NVFP4 is not supported"),
+        (MODELOPT, "", {"quant_algo": "NVFP4_SVD"}, "NVFP4_SVD is not supported"),
+        (MODELOPT_FP4, "", {"group_size": 32}, "nvfp4 in groups of 32 is not supported"),
         ("auto_round_awq", "", {"data_type": "mx_fp"}, "mx_fp is not supported"),
         ("auto_round_awq", "", {"packing_format": "auto_round:mlx"}, '"auto_round:mlx"'),
         ("auto_round_awq", "", {"rotation_config": {"block_size": 32}}, "rotation_config is not"),
@@ -160,6 +182,20 @@ def test_refused_config(tmp_path: Path, name: str, level: str, changes: Json, wo
         (MODELOPT, "weight_scale", None, "weight_scale is missing"),
         (MODELOPT, "weight_scale", lambda t: t.repeat(2), "weight_scale has shape [2]"),
         (MODELOPT, "pre_quant_scale", lambda _: torch.ones(136), "scale is not supported"),
+        (NVFP4, "weight_packed", None, "weight_packed is missing"),
+        (NVFP4, "weight_global_scale", None, "weight_global_scale is missing"),
+        (NVFP4, "weight_global_scale", lambda t: t * 0, "holds 0, which cannot scale"),
+        (NVFP4, "weight_global_scale", lambda t: t / 0, "holds inf, which cannot scale"),
+        (NVFP4, "weight_global_scale", lambda t: t.repeat(2), "has shape [2]"),
+        (NVFP4, "weight_scale", lambda t: t.view(torch.uint8), "has type U8"),
+        (MXFP4, "weight_packed", None, "weight_packed is missing"),
+        (MXFP4, "weight_scale", lambda t: t | 255, "scales[0, 0] is NaN"),
+        (MXFP4, "weight_scale", lambda t: t.T.contiguous(), "has shape [5, 32]"),
+        (MXFP4, "weight_global_scale", lambda _: torch.ones(1), "scale is not supported"),
+        (MODELOPT_FP4, "weight", None, "weight is missing"),
+        (MODELOPT_FP4, "weight", lambda t: t[:, 1:].contiguous(), "has shape [48, 71]"),
+        (MODELOPT_FP4, "weight_scale", None, "weight_scale is missing"),
+        (MODELOPT_FP4, "pre_quant_scale", lambda _: torch.ones(144), "scale is not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -433,7 +433,6 @@ def test_bench_and_tune_count_a_familys_work(
 @pytest.mark.parametrize(
     ("family", "keys", "cause"),
     [
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' is not supported"),
         ("gpt_oss", {"swiglu_limit": 0}, "swiglu_limit is 0, but must be a finite number above"),
         ("gpt_oss", {"swiglu_limit": float("inf")}, "swiglu_limit is Infinity, but"),
         ("deepseek_v3", {"routed_scaling_factor": float("nan")}, "routed_scaling_factor is NaN"),

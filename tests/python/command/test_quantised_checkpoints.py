@@ -394,7 +394,7 @@ def test_the_other_places_of_the_config(tmp_path: Path) -> None:
     ("make", "changes", "words"),
     [
         (fp8, {"quant_method": "compressed-tensors"}, "config_groups is absent"),
-        (fp8, {"quant_method": "mxfp4"}, "'mxfp4' is not supported"),
+        (fp8, {"quant_method": "mxfp4"}, "has type F8_E4M3, which is not supported"),
         (fp8, {"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported"),
         (fp8, {"quant_method": None}, "quant_method is null"),
         (fp8, {"weight_block_size": None}, "has shape [2, 2], but config.json calls for [1, 1]"),

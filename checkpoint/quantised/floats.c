@@ -1,9 +1,10 @@
-/* The configs of the method fp8 and of ModelOpt, whose tensors are a weight and its scales. */
+/* The configs of the methods fp8 and mxfp4 and of ModelOpt, whose numbers are floats. */
 #include "writers.h"
 
-#include "core/layouts.h"
+#include "core/formats.h"
 #include "util/message.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 
 bool read_fp8(const settings *from, quantisation *found) {
@@ -29,10 +30,34 @@ bool read_fp8(const settings *from, quantisation *found) {
             absent_or(from, "activation_scheme", "dynamic"));
 }
 
+bool read_mxfp4(const settings *from, quantisation *found) {
+    found->stacked_blocks = true;
+    return add_scheme(from, fp4_scheme(AW_MXFP4, false), found);
+}
+
+/* The algorithm names the type of the scales, so another group size is not the other format. */
+static bool add_fp4(const settings *from, aw_dtype format, bool activations, quantisation *found) {
+    weight_scheme scheme = fp4_scheme(format, activations);
+    if (!read_group_size(from, "group_size", &scheme.columns)) {
+        return false;
+    }
+    if (scheme.columns != AW_BLOCK_COLUMNS(format)) {
+        snprintf(scheme.refused, sizeof scheme.refused, "%s in groups of %" PRId64,
+                 aw_dtype_name(format), scheme.columns);
+    }
+    return add_scheme(from, scheme, found);
+}
+
 static bool add_algorithm(const settings *from, quantisation *found) {
     const json_t *algorithm = find_setting(from, "quant_algo");
     if (!json_is_string(algorithm) || json_string_length(algorithm) == 0) {
         return bad_value(from, "quant_algo", "the name of a format");
+    }
+    if (is_word(algorithm, "NVFP4") || is_word(algorithm, "W4A16_NVFP4")) {
+        return add_fp4(from, AW_NVFP4, is_word(algorithm, "NVFP4"), found);
+    }
+    if (is_word(algorithm, "MXFP4") || is_word(algorithm, "W4A16_MXFP4")) {
+        return add_fp4(from, AW_MXFP4, is_word(algorithm, "MXFP4"), found);
     }
     weight_scheme scheme = {0};
     if (is_word(algorithm, "FP8")) {
