@@ -19,6 +19,7 @@ middle:
 	$(call PYTEST_IN,0.26) tests/vllm/test_models.py tests/vllm/test_families.py \
 	    tests/vllm/test_int4.py::test_each_format_runs_as_whole_blocks_and_is_held_once \
 	    tests/vllm/test_int4.py::test_dummy_weights_are_replaced_where_they_lay \
+	    tests/vllm/test_fp4.py::test_each_format_runs_as_a_whole_block_and_is_held_once \
 	    tests/vllm/test_engine.py -k "not two_ranks"
 
 # vLLM 0.36 brings the newest transformers and PyTorch, and `make test` has the oldest.

@@ -39,6 +39,8 @@ def models(tmp_path_factory):
         saved[f"other {family}"] = save_model(folder / f"other_{family}", family, seed=1)
     saved["odd"] = save_model(folder / "odd", "qwen3_moe", moe_intermediate_size=40)
     saved["wide"] = save_model(folder / "wide", "qwen3_next", moe_intermediate_size=WIDE)
+    sizes = {"hidden_size": 192, "intermediate_size": 96}  # vLLM pads the width, as under TP
+    saved["uneven gpt_oss"] = save_model(folder / "uneven", "gpt_oss", **sizes)
     saved["published"] = save_as_published(folder / "published")
     on_cpu.join(on_cpu.make_config(saved["granitemoe"]), folder / "store")
     return saved

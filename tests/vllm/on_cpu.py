@@ -36,7 +36,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as methods
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
-from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader import get_model, get_model_loader, reload
 from vllm.model_executor.models import registry
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -117,6 +117,22 @@ def load(config: Any, plugin: bool = True) -> Loaded:
             module.impl.forward = stand_ins.attention
     lines = [call.args for call in logger.method_calls if call[0] != "debug"]
     return Loaded(config, model, [line[0] % line[1:] for line in lines], replaced)
+
+
+def reload_weights(loaded: Loaded, source: Any, is_direct: bool) -> None:
+    """From the config's folder, as a trainer does. Only 0.36 and later can do so directly."""
+    model, config = loaded.model, loaded.config.model_config
+    weights = get_model_loader(source.load_config).get_all_weights(source.model_config, model)
+    with loaded.running():
+        if hasattr(reload, "start_reload"):
+            reload.start_reload(model)
+            assert hasattr(model, "_direct_reload_begun") == is_direct
+            model.load_weights(weights)
+            reload.finish_reload(model, config, torch.device("cpu"))
+        else:
+            reload.initialize_layerwise_reload(model)
+            model.load_weights(weights)
+            reload.finalize_layerwise_reload(model, config)
 
 
 def clear_ids(stock: Loaded, count: int) -> torch.Tensor:

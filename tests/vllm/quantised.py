@@ -66,7 +66,7 @@ def _packed(packing: str, numbers: Any, scales: Any, zeros: Any) -> dict[str, to
     }
 
 
-def _expert_matrices(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def expert_matrices(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Views, under the names that quantised checkpoints give them."""
     found = {}
     for name, tensor in tensors.items():
@@ -81,6 +81,15 @@ def _expert_matrices(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor
     return found
 
 
+def save_beside_exact(folder: Path, stored: Any, exact: Any, quantization: Any) -> Path:
+    for place, saved in ((folder / "exact", exact), (folder, stored)):
+        save_file({n: t.clone() for n, t in saved.items()}, place / "new", {"format": "pt"})
+        (place / "new").replace(place / "model.safetensors")
+    config = json.loads((folder / "exact/config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    return folder
+
+
 def quantise(source: Path, folder: Path, format: str, seed: int = 0, spared: str = "") -> Path:
     """Saves the model with random experts. Its folder "exact" holds them dequantised: with scales
     of three bits, bf16 and fp16 round no weight. GPTQ can leave the `spared` layer in 16 bits."""
@@ -90,7 +99,7 @@ def quantise(source: Path, folder: Path, format: str, seed: int = 0, spared: str
     if spared:
         quantization = quantization | {"dynamic": quantization["dynamic"] | {f"-:.*{spared}": {}}}
     torch.manual_seed(seed)
-    for name, matrix in _expert_matrices(
+    for name, matrix in expert_matrices(
         {n: tensors[n] for n in tensors if n not in stored}
     ).items():
         rows, columns = matrix.shape
@@ -103,9 +112,4 @@ def quantise(source: Path, folder: Path, format: str, seed: int = 0, spared: str
         for part, tensor in _packed(packing, numbers, scales, zeros).items():
             if part != "weight_zero_point" or not is_symmetric:
                 stored[f"{name}.{part}"] = tensor.contiguous()
-    for place, saved in ((folder / "exact", tensors), (folder, stored)):
-        save_file({n: t.clone() for n, t in saved.items()}, place / "new", {"format": "pt"})
-        (place / "new").replace(place / "model.safetensors")
-    config = json.loads((source / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
-    return folder
+    return save_beside_exact(folder, stored, tensors, quantization)

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from on_cpu import assert_same, clear_ids, load, make_config, reasons, stand_ins
+from on_cpu import assert_same, clear_ids, load, make_config, reasons, reload_weights, stand_ins
 from quantised import FORMATS
 from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
-from vllm.model_executor.model_loader import get_model_loader, reload
 
 from anywarp.integrations.vllm import engine
 from anywarp.integrations.vllm import int4 as plugin
@@ -60,21 +59,10 @@ def test_dummy_weights_are_replaced_where_they_lay(int4, monkeypatch, format, mo
     """As a trainer does. From 0.36 on, "auto" loads into the layer's own memory."""
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     ours = load(make_config(int4(format), load_format="dummy"))
-    model, config = ours.model, ours.config.model_config
+    model = ours.model
     places = [parameter.data_ptr() for parameter in model.parameters()]
     for folder in (int4(format, seed=1), int4(format)):
-        source = make_config(folder)
-        weights = get_model_loader(source.load_config).get_all_weights(source.model_config, model)
-        with ours.running():
-            if hasattr(reload, "start_reload"):
-                reload.start_reload(model)
-                assert hasattr(model, "_direct_reload_begun") == (mode == "auto")
-                model.load_weights(weights)
-                reload.finish_reload(model, config, torch.device("cpu"))
-            else:
-                reload.initialize_layerwise_reload(model)
-                model.load_weights(weights)
-                reload.finalize_layerwise_reload(model, config)
+        reload_weights(ours, make_config(folder), is_direct=mode == "auto")
     assert calls_beside_exact(ours, folder)["moe"] == 2
     assert [parameter.data_ptr() for parameter in model.parameters()] == places
 

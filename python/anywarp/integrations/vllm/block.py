@@ -15,7 +15,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from anywarp._ops import NO_NORM
 from anywarp._options import MLP, ROUTING, Routing
 from anywarp.integrations import probing
-from anywarp.integrations.vllm import engine, experts, gates, int4, routes, settings
+from anywarp.integrations.vllm import engine, experts, fp4, gates, int4, packed, routes, settings
 from anywarp.integrations.vllm.decisions import (
     attempt,
     first_that_holds,
@@ -56,7 +56,8 @@ class MoERunner(Theirs):  # type: ignore[misc, valid-type]
     def _await_experts(self) -> None:
         routed = self.routed_experts
         if not isinstance(routed.quant_method, experts.Method):
-            int4.adopt(self._config, routed, lambda: gates.ancestors(self))
+            forms = {**int4.FORMS, **fp4.FORMS}
+            packed.adopt(self._config, routed, lambda: gates.ancestors(self), forms)
         gates.watch(self)
         routed.quant_method.when_taken = self._decide
         engine.add_fusion(self._config, next(routed.parameters()).device, routed.params_dtype)

@@ -20,6 +20,7 @@ from anywarp.integrations.vllm.decisions import (
     attempt,
     first_that_holds,
     leave,
+    refuse_any,
     why_other_arguments,
 )
 
@@ -78,26 +79,32 @@ class Method(fused_moe.FusedMoEMethodBase):  # type: ignore[misc]
         tensors = *operators.matrices(*self.stored(layer), self.mlp), topk_weights, topk_ids
         return fused_experts(x, *tensors, expert_map=layer.expert_map, mlp=self.mlp)
 
+    def _mlp_of(self, layer: Any) -> Mlp:
+        return settings.mlp_of(layer)
+
+    def _try_theirs(
+        self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor
+    ) -> tuple[Any, Tensor]:
+        """The result of vLLM's kernel, and the weights that it gave those routes."""
+        refuse_any({"its kernel also routes the tokens": self.is_monolithic})
+        routes = {"topk_weights": weights, "topk_ids": ids}
+        shared = {"shared_experts": None, "shared_experts_input": None}
+        return super().apply(layer=layer, x=x, **routes, **shared), weights
+
     def _why_different(self, layer: Any) -> str | None:
         """Tries vLLM's kernel, which is set up, beside ours."""
-        own = {
-            "its kernel also runs the shared expert": self.mk_can_overlap_shared_experts,
-            "its kernel also routes the tokens": self.is_monolithic,
-        }
-        if reason := first_that_holds(own):
-            return reason
-        self.mlp = settings.mlp_of(layer)
+        if self.mk_can_overlap_shared_experts:
+            return "its kernel also runs the shared expert"
+        self.mlp = self._mlp_of(layer)
         x = probing.probe_tokens(self.sample(layer))
         x[0] *= probing.CLAMP_SCALE
         here, count = layer.expert_map, layer.global_num_experts
         held = torch.arange(count) if here is None else (here >= 0).nonzero()[:, 0]
         weights, ids = probing.probe_routes(x, held, count, layer.top_k)
         weights *= 0.5  # a weight of 1 is the same on the input as on the output
-        call = {"layer": layer, "topk_weights": weights, "topk_ids": ids}
-        call |= {"shared_experts": None, "shared_experts_input": None}
         with set_forward_context(None, self._config, num_tokens=len(x)):
-            theirs = super().apply(x=x.clone(), **call)
-        return probing.why_different(self._run(x=x, **call), theirs)
+            theirs, weights = self._try_theirs(layer, x.clone(), weights, ids)
+        return probing.why_different(self._run(layer, x, weights, ids), theirs)
 
     def _take(self, kind: str) -> None:
         self._is_taken = True
