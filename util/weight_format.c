@@ -60,7 +60,7 @@ static void add_once(format_list *list, aw_dtype format) {
     list->formats[list->count++] = format;
 }
 
-/* The packed formats come last, and those with the largest groups first among them. */
+/* The packed formats come last, and int4 from its largest groups to its smallest. */
 static void add_all(format_list *list) {
     add_once(list, AW_DTYPE_NONE);
     for (int format = 0; format < aw_format_count; format++) {

@@ -61,7 +61,7 @@ static void print_notes(const suite *self, const char *why_no_rate) {
     if (options->format_given) {
         printf(
             "speed is the time of our fastest kernel on %s weights in this run, over the row's.\n"
-            "In a block, FP8 takes the shared expert too, and int4 does not.\n",
+            "In a block, FP8 takes the shared expert too, but int4 and FP4 do not.\n",
             aw_dtype_name(options->dtype));
     }
 }

@@ -318,8 +318,8 @@ int read_bench_options(int argc, char **argv, bench_options *options) {
         {"--unmarked-weights", NULL, "Only without constant weights", STEP,
          .given = &step->unmarked_weights},
         {"--quantise", "WHAT",
-         "published (default), where int4 takes the routed experts alone, or all: everything but "
-         "the routers and the head",
+         "published (default), where int4 and FP4 take the routed experts alone, or all: "
+         "everything but the routers and the head",
          STEP, .either = {"published", "all", &step->quantise_all}},
         {"--breakdown", NULL, "Also time each kind of call as a chain of its own", STEP,
          .given = &step->breakdown},

@@ -175,8 +175,8 @@ static void print_notes(const suite *self, const char *why_no_rate) {
            left_out);
     printf("%s\n", options->step.quantise_all
                        ? "A format takes all weights but the routers and the head."
-                       : "fp8 takes all weights but the routers and the head, and int4 the routed "
-                         "experts alone.");
+                       : "fp8 takes all weights but the routers and the head, and int4 and FP4 the "
+                         "routed experts alone.");
     if (self->arithmetic_rate > 0) {
         printf("The floor is one unbroken read of the bytes, or if longer the arithmetic at %.4g "
                "TFLOP/s.\n",

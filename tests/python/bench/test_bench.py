@@ -54,6 +54,10 @@ def stored_bytes(name: str, rows: int, columns: int) -> int:
         return rows * columns + 4 * (rows // 128) * (columns // 128)
     if name == "bf16":
         return 2 * rows * columns
+    if name == "mxfp4":
+        return rows * columns // 2 + rows * columns // 32
+    if name == "nvfp4":  # with 16 bytes for the global scale in each 8 x 128 record
+        return rows * columns // 2 + rows * columns // 16 + rows * columns // 64
     return rows * columns // 2 + 4 * rows * columns // int(name.removeprefix("int4-g"))
 
 
@@ -74,11 +78,11 @@ def test_the_table_names_the_formats() -> None:
     result = bench("--shape", "8,8,2,1", "--tokens", 1, "--format", "all", "--device", "cpu")
     heading, *rows = (line.split() for line in result.stdout.split("\n\n")[1].splitlines())
     assert (heading[-2:], rows[0][-1]) == (["format", "speed"], "1.000")
-    names = ["bf16", "fp8", "fp8-channel", "int4-g128", "int4-g64", "int4-g32"]
+    names = ["bf16", "fp8", "fp8-channel", "nvfp4", "mxfp4", "int4-g128", "int4-g64", "int4-g32"]
     assert [row[-2] for row in rows] == names
 
 
-@pytest.mark.parametrize("name", ["fp8", "int4-g64"])
+@pytest.mark.parametrize("name", ["fp8", "int4-g64", "mxfp4", "nvfp4"])
 def test_a_product_takes_a_format(device: str, name: str) -> None:
     options = ["--shape", "3,128,256", "--shape", "5,136,72", "--batch", 2, "--device", device]
     whole, ragged = document_of(bench("gemm", *options, "--format", name, "--json"))["results"]
