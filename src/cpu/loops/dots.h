@@ -267,8 +267,8 @@ INSTANCE void add_fp4_record(aw_dtype dtype, int rows, const char *const *row_ti
     }
 }
 
-INSTANCE void add_records(aw_dtype known, int rows, const dot_job *job, int64_t run, int64_t step,
-                          vector *totals) {
+INSTANCE void add_records(aw_dtype known, bool fp4, int rows, const dot_job *job, int64_t run,
+                          int64_t step, vector *totals) {
     const int features = dot_features(known, rows);
     const int64_t row = step % AW_ROW_TILE;
     const aw_dtype dtype = known == ANY_INT4 ? job->weights.dtype : known;
@@ -282,7 +282,7 @@ INSTANCE void add_records(aw_dtype known, int rows, const dot_job *job, int64_t 
     const float *end = job->inputs + job->terms;
     for (const float *inputs = job->inputs; inputs < end; inputs += AW_RECORD_COLUMNS) {
         ahead = fetch_record(features, row_tiles, ahead, job->fetch_step) - (uintptr_t)record_bytes;
-        if (AW_IS_FP4(known)) {
+        if (fp4) {
             add_fp4_record(known, rows, row_tiles, row, inputs, totals);
         } else {
             add_int4_record(rows, row_tiles, row, (int)dtype - AW_INT4_G32, inputs, totals);
@@ -291,7 +291,7 @@ INSTANCE void add_records(aw_dtype known, int rows, const dot_job *job, int64_t 
     }
 }
 
-INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, int64_t run,
+INSTANCE void multiply_dot_tile(aw_dtype dtype, bool fp4, int rows, const dot_job *job, int64_t run,
                                 int64_t step) {
     const int features = dot_features(dtype, rows);
     vector sums[TILE_SUMS];
@@ -299,20 +299,22 @@ INSTANCE void multiply_dot_tile(aw_dtype dtype, int rows, const dot_job *job, in
     if (is_fp8(dtype)) {
         add_fp8_blocks(rows, job, run, step, sums);
     } else if (is_packed(dtype)) {
-        add_records(dtype, rows, job, run, step, sums);
+        add_records(dtype, fp4, rows, job, run, step, sums);
     } else {
         add_lines(dtype, rows, job, run, step, sums);
     }
     end_dots(rows, features, sums, job->sums + run * job->run_features + step, job->run_features);
 }
 
-INSTANCE void multiply_dot_tiles(aw_dtype dtype, int rows, dot_job *job) {
+/* `fp4` repeats what the type says, because clang unrolls the loops over counts of rows before it
+ * knows the type, and would find one with the code of both FP4 and int4 too long. */
+INSTANCE void multiply_dot_tiles(aw_dtype dtype, bool fp4, int rows, dot_job *job) {
     const int features = dot_features(dtype, rows);
     const int64_t runs = features == RUNS || AW_IS_QUANTISED(dtype) ? RUNS : job->runs;
     for (int64_t step = job->first_step; step < job->end_step; step++) {
         aim_fetch(job, step);
         for (int64_t run = 0; run < runs; run += features) {
-            multiply_dot_tile(dtype, rows, job, run, step);
+            multiply_dot_tile(dtype, fp4, rows, job, run, step);
         }
     }
 }
@@ -326,7 +328,15 @@ INSTANCE void multiply_dot_rows(aw_dtype dtype, int rows, dot_job *job) {
 #endif
     UNROLLED for (int count = 1; count <= last; count++) {
         if (rows == count && count <= most) {
-            multiply_dot_tiles(dtype, count, job);
+            multiply_dot_tiles(dtype, false, count, job);
+        }
+    }
+}
+
+INSTANCE void multiply_fp4_rows(aw_dtype dtype, int rows, dot_job *job) {
+    UNROLLED for (int count = 1; count <= PACKED_ROWS; count++) {
+        if (rows == count) {
+            multiply_dot_tiles(dtype, true, count, job);
         }
     }
 }
@@ -341,16 +351,16 @@ static __attribute__((noinline)) void multiply_int4_rows(int rows, dot_job *job)
 }
 
 static __attribute__((noinline)) void multiply_mxfp4_rows(int rows, dot_job *job) {
-    multiply_dot_rows(AW_MXFP4, rows, job);
+    multiply_fp4_rows(AW_MXFP4, rows, job);
 }
 
 static __attribute__((noinline)) void multiply_nvfp4_rows(int rows, dot_job *job) {
-    multiply_dot_rows(AW_NVFP4, rows, job);
+    multiply_fp4_rows(AW_NVFP4, rows, job);
 }
 
 /* Decoding with the usual groups, which is a tenth faster for knowing them. */
 static __attribute__((noinline)) void multiply_g128_row(dot_job *job) {
-    multiply_dot_tiles(AW_INT4_G128, 1, job);
+    multiply_dot_tiles(AW_INT4_G128, false, 1, job);
 }
 
 INSTANCE void multiply_packed_rows(int rows, dot_job *job) {
