@@ -141,7 +141,7 @@ static uint8_t fp4_scale(const drawing *how, aw_dtype dtype, int64_t row, int64_
     const bool vanishes = how->values == VALUES_TINY_SCALES ||
                           (how->values == VALUES_SOME_SCALES_VANISH && (row + block) % 3);
     if (dtype == AW_MXFP4) {
-        const int least = vanishes ? -100 : how->exact ? -2 : ilogbf(how->deviation) - 3;
+        const int least = vanishes ? -100 : how->exact ? -2 : ilogbf(how->deviation) - 4;
         return (uint8_t)(127 + least + level);
     }
     const int size = vanishes     ? level * 2

@@ -419,11 +419,12 @@ static void set_lone_weight(const aw_tensor *matrix, int64_t row, float weight) 
 /* Two tokens in three are so large that their activations and their routes' outputs pass 65504.
  * Small route weights, and a nearly closed gate for the shared expert, keep y far below that. */
 static void make_overflow(trial *call) {
+    const float large = 352;
     const test_case *spec = &call->spec;
     operand *operands = call->operands;
     const aw_tensor *x = &operands[ROLE_X].before;
     for (int64_t t = 0; t < spec->tokens; t++) {
-        const float size = t % 3 == 1 ? 1 : 512;
+        const float size = t % 3 == 1 ? 1 : large;
         for (int64_t column = 0; column < spec->hidden; column++) {
             view_set_real(x, t, column, size * (column == 0 ? 1 : view_real(x, t, column)));
         }
@@ -439,7 +440,7 @@ static void make_overflow(trial *call) {
         operand_upload(&operands[ROLE_ROUTER], call->device);
     }
     if (view_is_present(&operands[ROLE_SHARED_GATE].before)) {
-        set_lone_weight(&operands[ROLE_SHARED_GATE].before, 0, -0.01F);
+        set_lone_weight(&operands[ROLE_SHARED_GATE].before, 0, -5.12F / large);
         operand_upload(&operands[ROLE_SHARED_GATE], call->device);
     }
     trial_rewind(call);
