@@ -22,12 +22,23 @@ static const char *record_at(const aw_tensor *weight, int64_t matrix, int64_t ro
     return (const char *)weight->data + index * AW_RECORD_BYTES(weight->dtype);
 }
 
-/* The row and the column count within the record. */
-static int number_at(const char *record, int64_t row, int64_t column) {
-    uint16_t value;
-    memcpy(&value, record + AW_UNIT_OFFSET(row, column / AW_UNIT_COLUMNS) + column % 8 * 2,
-           sizeof value);
-    return value >> (column % AW_UNIT_COLUMNS / 8 * 4) & 15;
+/* Columns `first` to `end` of a row, where each half of their unit has a value for each number. */
+static void look_up(const char *record, int64_t row, int64_t first, int64_t end,
+                    const double *const tables[2], double *values) {
+    uint16_t unit[AW_UNIT_BYTES / 2];
+    memcpy(unit,
+           record + AW_UNIT_OFFSET(row % AW_ROW_TILE, first % AW_RECORD_COLUMNS / AW_UNIT_COLUMNS),
+           sizeof unit);
+    double part[AW_UNIT_COLUMNS];
+    double *all = end - first == AW_UNIT_COLUMNS ? values : part;
+    for (int p = 0; p < 8; p++) {
+        for (int i = 0; i < 4; i++) {
+            all[8 * i + p] = tables[i / 2][unit[p] >> 4 * i & 15];
+        }
+    }
+    if (all == part) {
+        memcpy(values, part + first % AW_UNIT_COLUMNS, (size_t)(end - first) * sizeof *values);
+    }
 }
 
 static void decode_int4(const aw_format *format, const aw_tensor *weight, const aw_tensor *scales,
@@ -36,37 +47,45 @@ static void decode_int4(const aw_format *format, const aw_tensor *weight, const 
     const char *record = record_at(weight, matrix, row, first);
     const int64_t column = first % AW_RECORD_COLUMNS;
     uint32_t word;
-    memcpy(&word, record + AW_WORD_OFFSET(row % AW_ROW_TILE, column / format->block_columns),
+    memcpy(&word,
+           record +
+               AW_WORD_OFFSET(row % AW_ROW_TILE,
+                              (unsigned)column >> __builtin_ctz((unsigned)format->block_columns)),
            sizeof word);
     const double scale = aw_bits_to_float(word & ~(uint32_t)AW_ZERO_POINT_MASK);
     const int zero_point = (int)(word & AW_ZERO_POINT_MASK);
-    for (int64_t i = 0; i < end - first; i++) {
-        values[i] = (number_at(record, row % AW_ROW_TILE, column + i) - zero_point) * scale;
+    double table[16];
+    for (int number = 0; number < 16; number++) {
+        table[number] = (number - zero_point) * scale;
     }
+    look_up(record, row, first, end, (const double *const[]){table, table}, values);
 }
 
 static void decode_fp4(const aw_format *format, const aw_tensor *weight, const aw_tensor *scales,
                        int64_t matrix, int64_t row, int64_t first, int64_t end, double *values) {
     static const double numbers[] = {0,    0.5,  1,  1.5,  2,  3,  4,  6,
                                      -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    (void)format;
     (void)scales;
     const char *record = record_at(weight, matrix, row, first);
     float global_scale = 1;
     if (weight->dtype == AW_NVFP4) {
         memcpy(&global_scale, record + AW_GLOBAL_SCALE_OFFSET, sizeof global_scale);
     }
-    double scale = 0;
-    for (int64_t i = 0; i < end - first; i++) {
-        const int64_t column = first % AW_RECORD_COLUMNS + i;
-        if (i == 0 || column % 16 == 0) {
-            const uint32_t byte =
-                (uint8_t)record[AW_SCALE_OFFSET(row % AW_ROW_TILE, column / format->block_columns)];
-            scale =
-                (double)global_scale * aw_bits_to_float((byte << AW_SCALE_SHIFT(weight->dtype)) +
-                                                        AW_SCALE_BASE(weight->dtype));
+    const int blocks = weight->dtype == AW_NVFP4 ? 2 : 1; /* in a unit */
+    const int64_t first_block = first % AW_RECORD_COLUMNS / AW_UNIT_COLUMNS * blocks;
+    double tables[2][16];
+    for (int i = 0; i < blocks; i++) {
+        const uint32_t byte = (uint8_t)record[AW_SCALE_OFFSET(row % AW_ROW_TILE, first_block + i)];
+        const double scale =
+            (double)global_scale * aw_bits_to_float((byte << AW_SCALE_SHIFT(weight->dtype)) +
+                                                    AW_SCALE_BASE(weight->dtype));
+        for (int number = 0; number < 16; number++) {
+            tables[i][number] = numbers[number] * scale;
         }
-        values[i] = numbers[number_at(record, row % AW_ROW_TILE, column)] * scale;
     }
+    look_up(record, row, first, end, (const double *const[]){tables[0], tables[blocks - 1]},
+            values);
 }
 
 int64_t aw_packed_bytes(aw_dtype dtype, int64_t rows, int64_t columns) {
