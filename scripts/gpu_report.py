@@ -19,7 +19,7 @@ import sysconfig
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -31,7 +31,8 @@ REPORT = "tests/gpu-report.txt"
 # These three are as in cmake/Tests.cmake.
 SUFFIXES = {".c", ".h", ".cu", ".cuh"}
 RECIPES = "GpuKernels.cmake Launcher.cmake Modules.cmake image.c.in launcher_module.cu.in"
-PICKS_A_DEVICE = re.compile("fixture_run_all|ANYWARP_TEST_KERNEL=cpu")
+WALKS_THE_TABLE = "fixture_run_all"
+PICKS_A_DEVICE = re.compile(f"{WALKS_THE_TABLE}|ANYWARP_TEST_KERNEL=cpu")
 
 PYTHON_TESTS = "(cuda or gpu) and not pretrained"
 LACKS_A_PACKAGE = re.compile("No module named '(accelerate|hypothesis|safetensors|transformers)'")
@@ -103,8 +104,19 @@ def c_programs(build: Path) -> list[Path]:
     return [build / "tests" / name for name in [*names, "allreduce_test"]]
 
 
+def walks_the_table(name: str) -> bool:
+    return any(WALKS_THE_TABLE in source.read_text() for source in ROOT.glob(f"tests/*/{name}.c"))
+
+
 def ask(command: Sequence[str | Path], env: dict[str, str]) -> str:
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False).stdout
+
+
+def kernel_sets(build: Path) -> list[str]:
+    """Values of ANYWARP_TEST_KERNEL that together name all, since the reference takes minutes."""
+    answer = ask([build / "tests/entries_test", "--list"], environment(build))
+    ours, others = (re.findall(rf"^{kind} (\w+)", answer, re.M) for kind in ("kernel", "other"))
+    return [*ours, ",".join([*others, "gpu_choice"])]
 
 
 def identify(build: Path) -> dict[str, str]:
@@ -151,10 +163,10 @@ def text_of(log: Path) -> str:
     return log.read_text(errors="replace")
 
 
-def run_c(name: str, command: Sequence[str | Path], build: Path, logs: Path) -> Outcome:
-    log = logs / f"{name}.log"
-    code = execute(command, environment(build) | {"ANYWARP_TEST_KERNEL": "gpu"}, log)
-    text = text_of(log)
+def judge_c(name: str, runs: Sequence[tuple[int | None, Path]]) -> Outcome:
+    """From each run's exit status and log. One may have nothing to test, if another has."""
+    code, log = max(runs, key=lambda run: (run[0] != SKIPPED, run[0] != 0))
+    text = "".join(text_of(own) for _, own in runs)
     if code == SKIPPED and name in MAY_BE_SKIPPED:
         return Outcome(name, "skipped", text.strip().rpartition("\n")[2].removeprefix("skipped: "))
 
@@ -212,16 +224,28 @@ def run(build: Path, report: Path, jobs: int, logs: Path | None) -> None:
     commands: dict[str, list[str | Path]] = {path.name: [path] for path in c_programs(build)}
     commands["netlib"] = [ROOT / "tests/netlib/run.sh", "gpu", build / "tests/netlib"]
 
-    def run_one(name: str) -> Outcome:
-        outcome = run_c(name, commands[name], build, folder)
-        print(f"{outcome}\n", end="", flush=True)  # in one piece
-        return outcome
-
+    sets = kernel_sets(build)
     alone = "stress_test"  # it watches the card's memory
     with ThreadPoolExecutor(jobs) as pool:
-        python = pool.submit(run_python, build, folder, max(jobs // 2, 1))
-        outcomes = list(pool.map(run_one, [name for name in commands if name != alone]))
-    outcomes += [run_one(alone), python.result()]
+
+        def start(name: str) -> list[Future[tuple[int | None, Path]]]:
+            def run_one(number: int, kernels: str) -> tuple[int | None, Path]:
+                log, env = folder / f"{name}.{number}.log", {"ANYWARP_TEST_KERNEL": kernels}
+                return execute(commands[name], environment(build) | env, log), log
+
+            parts = sets if walks_the_table(name) and name != alone else ["gpu"]
+            return [pool.submit(run_one, *part) for part in enumerate(parts)]
+
+        def finish(name: str, runs: list[Future[tuple[int | None, Path]]]) -> Outcome:
+            outcome = judge_c(name, [run.result() for run in runs])
+            print(outcome, flush=True)
+            return outcome
+
+        python = pool.submit(run_python, build, folder, max(jobs // 3, 1))
+        started = {name: start(name) for name in commands if name != alone}
+        outcomes = [finish(name, runs) for name, runs in started.items()]
+        last = python.result()
+        outcomes += [finish(alone, start(alone)), last]
     print(outcomes[-1])
 
     if failed := [outcome.name for outcome in outcomes if outcome.verdict == "FAILED"]:

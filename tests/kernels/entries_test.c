@@ -232,9 +232,9 @@ static int list_kernels_and_entries(void) {
            driver % 1000 / 10, aw_build_id, aw_gpu_sources_id);
     for (int i = 0; i < aw_kernel_count(); i++) {
         const aw_kernel *kernel = aw_kernel_at(i);
-        if (kernel->device == AW_DEVICE_GPU && !kernel->vendor &&
-            fixture_takes_a_plain_case(kernel, device->props)) {
-            printf("kernel %s\n", kernel->name);
+        if (kernel->device == AW_DEVICE_GPU) {
+            const bool runs = !kernel->vendor && fixture_takes_a_plain_case(kernel, device->props);
+            printf("%s %s\n", runs ? "kernel" : "other", kernel->name);
         }
     }
     for (int entry = 0; entry < AW_ENTRY_COUNT; entry++) {

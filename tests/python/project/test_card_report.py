@@ -17,9 +17,11 @@ from program import BINARY, ROOT, Result
 
 SCRIPT = "scripts/gpu_report.py"
 BUILD_ID = "0123456789abcdef"
-KERNELS_PASS = """echo 'passed  one: 7 cases passed, 0 failed, 2 skipped; errors up to 0.5'
-echo 'skipped two: its device is not here'
-echo '1 kernels passed, 0 failed, 1 skipped'"""
+KERNELS_PASS = """if [ "$ANYWARP_TEST_KERNEL" = two,gpu_choice ]; then
+    echo 'skipped two: its device is not here'; exit 77
+fi
+echo 'passed  one: 7 cases passed, 0 failed, 2 skipped; errors up to 0.5'
+echo '1 kernels passed, 0 failed, 0 skipped'"""
 TESTS_PASS = "echo '[  PASSED  ] 4 test(s).' >&2"
 PYTHON_PASSES = """import pytest
 def test_on_cuda(): pass
@@ -62,6 +64,7 @@ class Tree:
     def card(self, name: str) -> None:
         sources = runpy.run_path(str(self.root / SCRIPT))["digest"]()
         answer = f"card {name}\ndriver CUDA 13.0\nbuild {BUILD_ID}\nsources {sources}"
+        answer += "\nkernel one\nother two"
         self.program("entries_test", f"[ -z \"$1\" ] || exec echo '{answer}'\n{KERNELS_PASS}")
 
     def start(self, *command: str, **variables: str) -> Result:
@@ -136,6 +139,11 @@ def test_a_program_that_fails_or_tests_nothing_leaves_no_report(tree: Tree) -> N
     tree.program("stress_test", "exit 0")
     tree.write("tests/python/test_one.py", PYTHON_PASSES.replace("pass", "pytest.skip('none')"))
     tree.assert_refused("failed: conformance_test, allreduce_test, stress_test, pytest\n")
+
+
+def test_one_failing_kernel_fails_its_program(tree: Tree) -> None:
+    tree.program("conformance_test", KERNELS_PASS.replace("exit 77", "exit 1"))
+    tree.assert_refused("failed: conformance_test\n")
 
 
 @pytest.mark.parametrize(
