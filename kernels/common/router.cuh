@@ -17,9 +17,16 @@ __device__ inline Rank rank_of(float logit, int id) {
 
 __device__ inline int id_of(Rank rank) { return static_cast<int>(~static_cast<unsigned>(rank)); }
 
-__device__ inline float logit_of(Rank rank) {
-    const unsigned order = static_cast<unsigned>(rank >> 32);
+__device__ inline unsigned order_of(Rank rank) { return static_cast<unsigned>(rank >> 32); }
+
+__device__ inline float logit_of_order(unsigned order) {
     return __uint_as_float(order >> 31 ? order & ~(1U << 31) : ~order);
+}
+
+__device__ inline float logit_of(Rank rank) { return logit_of_order(order_of(rank)); }
+
+template <typename R> __device__ inline R better(R one, R other) {
+    return one > other ? one : other;
 }
 
 // To a 16-bit type, or not at all.
@@ -40,9 +47,14 @@ __device__ inline float rounded(int dtype, float value) {
     return values[0];
 }
 
-// A lane's share of a row: every kLanes-th element from `first` on, and past the end the last.
+// A lane's share of a row: every step-th element from `first` on, and past the end the last.
 struct Dealt {
-    int first, count;
+    int first, step, end;
+
+    __device__ static Dealt over_the_warp(int count) { return {lane_index(), kLanes, count}; }
+    __device__ static Dealt alone(int id) { return {id, 1, id + 1}; }
+
+    __device__ int at(int i) const { return first + i * step; }
 
     template <int kCount>
     __device__ void load(const aw_view &view, int row, float (&values)[kCount]) const {
@@ -60,7 +72,7 @@ struct Dealt {
     __device__ void load_as(const aw_view &view, int row, float (&values)[kCount]) const {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-            values[i] = to_float(*element<T>(view, row, min(i * kLanes + first, count - 1)));
+            values[i] = to_float(*element<T>(view, row, min(at(i), end - 1)));
         }
     }
 };
@@ -73,49 +85,47 @@ struct ByLogit {
     }
 };
 
-struct AnyId {
-    __device__ bool operator()(int) const { return true; }
-};
-
 // A token's candidates, dealt over the lanes. The first few stay in registers. key(logits, ids)
 // turns logits into what they are ranked by.
-template <typename Key> class Ranking {
+template <typename Key, int kCount = 8> class Ranking {
   public:
-    static constexpr int kHeld = 8;
+    static constexpr int kHeld = kCount;
 
-    __device__ Ranking(const aw_view &logits, int token, int count, Key key = {})
-        : logits_(logits), token_(token), count_(count), key_(key) {
+    __device__ Ranking(const aw_view &logits, int token, Dealt ids, Key key = {})
+        : logits_(logits), token_(token), ids_(ids), key_(key) {
         float values[kHeld];
-        const Dealt ids = {lane_index(), count};
         ids.load(logits, token, values);
         key_(values, ids);
 #pragma unroll
         for (int i = 0; i < kHeld; ++i) {
-            const int id = i * kLanes + lane_index();
-            held_[i] = id < count ? rank_of(values[i], id) : 0;
+            held_[i] = ids.at(i) < ids.end ? rank_of(values[i], ids.at(i)) : 0;
         }
     }
 
     __device__ Rank held(int i) const { return held_[i]; }
 
-    // Among the ids that `counts` accepts.
-    template <typename Filter = AnyId>
-    __device__ Rank best_below(Rank limit, Filter counts = {}) const {
+    // Of this lane's, or 0 if it has none.
+    __device__ Rank own_best_below(Rank limit) const {
         // A tree, because one warp alone has nothing else to hide a chain's latency.
         Rank below[kHeld];
 #pragma unroll
         for (int i = 0; i < kHeld; ++i) {
-            below[i] = held_[i] < limit && counts(i * kLanes + lane_index()) ? held_[i] : 0;
+            below[i] = held_[i] < limit ? held_[i] : 0;
         }
 #pragma unroll
         for (int i = kHeld - 1; i > 0; --i) {
-            below[(i - 1) / 2] = below[i] > below[(i - 1) / 2] ? below[i] : below[(i - 1) / 2];
+            below[(i - 1) / 2] = better(below[i], below[(i - 1) / 2]);
         }
         Rank best = below[0];
-        for_each_unheld(counts,
-                        [&](Rank rank) { best = rank < limit && rank > best ? rank : best; });
-        const unsigned order = warp_max(static_cast<unsigned>(best >> 32));
-        const unsigned tie = warp_max(best >> 32 == order ? static_cast<unsigned>(best) : 0U);
+        for_each_unheld([&](Rank rank) { best = rank < limit && rank > best ? rank : best; });
+        return best;
+    }
+
+    // Of the warp's. A lane with a limit of 0 offers none.
+    __device__ Rank best_below(Rank limit) const {
+        const Rank best = own_best_below(limit);
+        const unsigned order = warp_max(order_of(best));
+        const unsigned tie = warp_max(order_of(best) == order ? static_cast<unsigned>(best) : 0U);
         return static_cast<Rank>(order) << 32 | tie;
     }
 
@@ -128,25 +138,23 @@ template <typename Key> class Ranking {
         for (int i = 0; i < kHeld; ++i) {
             add(held_[i]);
         }
-        for_each_unheld(AnyId(), add);
+        for_each_unheld(add);
         return warp_sum(sum);
     }
 
   private:
-    template <typename Filter, typename Visit>
-    __device__ void for_each_unheld(Filter counts, Visit visit) const {
+    template <typename Visit> __device__ void for_each_unheld(Visit visit) const {
 #pragma unroll 1
-        for (int id = kHeld * kLanes + lane_index(); id < count_; id += kLanes) {
-            if (counts(id)) {
-                float key[1] = {load_float(logits_, token_, id)};
-                key_(key, Dealt{id, count_});
-                visit(rank_of(key[0], id));
-            }
+        for (int id = ids_.at(kHeld); id < ids_.end; id += ids_.step) {
+            float key[1] = {load_float(logits_, token_, id)};
+            key_(key, Dealt::alone(id));
+            visit(rank_of(key[0], id));
         }
     }
 
     const aw_view &logits_;
-    int token_, count_;
+    int token_;
+    Dealt ids_;
     Key key_;
     Rank held_[kHeld];
 };
@@ -168,7 +176,7 @@ __device__ inline void store_route(const aw_view &ids, const aw_view &weights, i
 template <typename Emit>
 __device__ inline void route_by_softmax(const aw_view &logits, int token, int count, int top_k,
                                         bool renormalize, ByLogit key, Emit emit) {
-    const Candidates candidates(logits, token, count, key);
+    const Candidates candidates(logits, token, Dealt::over_the_warp(count), key);
     const Rank first = candidates.best_below(~0ULL);
     const float largest = logit_of(first);
     const auto exponential = [&](Rank rank) {

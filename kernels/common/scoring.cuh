@@ -5,7 +5,7 @@
 
 namespace aw {
 
-static_assert(AW_MAX_GROUPS <= kLanes && AW_MAX_GROUPS <= 32, "a group has a lane, and a bit");
+static_assert(AW_MAX_GROUPS <= kLanes, "a group has a lane");
 
 class Scores {
   public:
@@ -14,13 +14,12 @@ class Scores {
         if (s_.score != AW_SOFTMAX && s_.score != AW_SPARSE_MIXER) {
             return;
         }
-        Rank best = 0;
+        unsigned best = 0;
 #pragma unroll 1
         for (int id = lane_index(); id < count; id += kLanes) {
-            const Rank own = rank_of(logit(id), id);
-            best = own > best ? own : best;
+            best = better(best, order_of(rank_of(logit(id), id)));
         }
-        largest_ = logit_of(static_cast<Rank>(warp_max(static_cast<unsigned>(best >> 32))) << 32);
+        largest_ = logit_of_order(warp_max(best));
         float sum = 0.0F;
 #pragma unroll 1
         for (int id = lane_index(); id < count; id += kLanes) {
@@ -43,8 +42,8 @@ class Scores {
     }
 
     // What an expert adds to its group's rank.
-    __device__ float term(Rank rank) const {
-        return s_.selection_bias.data == nullptr ? score(logit_of(rank)) : logit_of(rank);
+    __device__ float term(float key) const {
+        return s_.selection_bias.data == nullptr ? score(key) : key;
     }
 
     __device__ float share(int id) const {
@@ -89,7 +88,8 @@ class Scores {
 #pragma unroll
             for (float &value : values) {
                 const float power = expf(softmax ? value - largest_ : -value);
-                value = (softmax ? power : 1.0F) / (softmax ? total_ : 1.0F + power);
+                value =
+                    (softmax ? power : 1.0F) * quick_reciprocal(softmax ? total_ : 1.0F + power);
             }
         }
         round_all(s_.scores_dtype, values);
@@ -97,7 +97,7 @@ class Scores {
 
     __device__ float logit(int id) const {
         float value[1] = {load_float(logits_, token_, id)};
-        adjust(value, {id, count_});
+        adjust(value, Dealt::alone(id));
         return value[0];
     }
 
@@ -132,57 +132,63 @@ class Scores {
     float largest_ = 0.0F, total_ = 1.0F; // of a softmax: its largest logit, and its divisor
 };
 
-// A bit for each group that counts. Lane g ranks group g. `top` becomes the best of all experts.
-__device__ inline unsigned best_groups(const aw_scoring &scoring, const Scores &scores,
-                                       const Ranking<Scores> &candidates, int size, Rank &top) {
-    Rank best = 0;
-    Rank second = 0;
-#pragma unroll 1
-    for (int group = 0; group < scoring.groups; ++group) {
-        const auto within = [=](int id) { return id >= group * size && id < (group + 1) * size; };
-        Rank latest = ~0ULL;
-#pragma unroll 1
-        for (int i = 0; i < scoring.group_top; ++i) {
-            latest = candidates.best_below(latest, within);
-            top = latest > top ? latest : top;
-            best = group == lane_index() && i == 0 ? latest : best;
-            second = group == lane_index() ? latest : second;
-        }
-    }
-    const float key = scoring.group_top == 2
-                          ? rounded(scoring.sums_dtype, scores.term(best) + scores.term(second))
-                          : logit_of(best);
-    unsigned order =
-        lane_index() < scoring.groups ? static_cast<unsigned>(rank_of(key, 0) >> 32) : 0U;
-    unsigned kept = 0;
-#pragma unroll 1
-    for (int i = 0; i < scoring.top_groups; ++i) {
-        const unsigned most = warp_max(order);
-        const int group =
-            static_cast<int>(~warp_max(order == most ? ~static_cast<unsigned>(lane_index()) : 0U));
-        kept |= 1U << group;
-        order = group == lane_index() ? 0U : order;
-    }
-    return kept;
-}
+// Each group of experts has lanes of its own, a power of two of them, so that all are ranked at
+// once. Without groups, that is the whole warp.
+struct GroupLanes {
+    int lanes = kLanes;
+    int group = 0; // this lane's, which can be past the last
+    int size;
 
-// Calls emit(slot, id, weight) once for each of the token's routes, in some lane.
-template <typename Emit>
-__device__ inline void choose_routes(const aw_scoring &scoring, const aw_view &logits, int token,
-                                     const aw_routes &routes, Emit emit) {
-    if (scoring.plain) {
-        route_plainly(scoring, logits, token, routes, emit);
-        return;
+    __device__ GroupLanes(int groups, int count) : size(count / groups) {
+        while (lanes * groups > kLanes) {
+            lanes /= 2;
+        }
+        group = lane_index() / lanes;
     }
+
+    __device__ Dealt ids(int count) const {
+        return {group * size + (lane_index() & (lanes - 1)), lanes, min((group + 1) * size, count)};
+    }
+
+    // Whether this lane's group is among the best, given the orders of the lane's own best two.
+    __device__ bool is_kept(const aw_scoring &scoring, const Scores &scores, unsigned best,
+                            unsigned second) const {
+#pragma unroll 1
+        for (int mask = 1; mask < lanes; mask *= 2) {
+            const unsigned theirs = shuffle_xor(best, mask);
+            second =
+                better(better(second, shuffle_xor(second, mask)), best > theirs ? theirs : best);
+            best = better(best, theirs);
+        }
+        float key = logit_of_order(best);
+        if (scoring.group_top == 2) {
+            key =
+                rounded(scoring.sums_dtype, scores.term(key) + scores.term(logit_of_order(second)));
+        }
+        const unsigned order = group < scoring.groups ? order_of(rank_of(key, 0)) : 0U;
+        int above = 0;
+#pragma unroll 4
+        for (int mask = lanes; mask < kLanes; mask += lanes) {
+            const unsigned theirs = shuffle_xor(order, mask);
+            above += theirs > order || (theirs == order && (lane_index() ^ mask) < lane_index());
+        }
+        return above < scoring.top_groups;
+    }
+};
+
+template <int kHeld, typename Emit>
+__device__ inline void route_by_scores(const aw_scoring &scoring, const aw_view &logits, int token,
+                                       const aw_routes &routes, const GroupLanes &groups,
+                                       Emit emit) {
     const int count = routes.global_experts;
     const Scores scores(scoring, logits, token, count);
-    const Ranking<Scores> candidates(logits, token, count, scores);
-    const int size = count / scoring.groups;
-    Rank top = 0;
-    const unsigned kept =
-        scoring.groups > 1 ? best_groups(scoring, scores, candidates, size, top) : 1U;
-    // Held ids can lie past the last.
-    const auto counts = [=](int id) { return (kept >> min(id, count - 1) / size & 1U) != 0; };
+    const Ranking<Scores, kHeld> candidates(logits, token, groups.ids(count), scores);
+    const Rank best = candidates.own_best_below(~0ULL);
+    // A NaN ranks first, and spoils every weight, even from a group that is left out.
+    const float largest = logit_of_order(warp_max(order_of(best)));
+    const bool kept =
+        scoring.groups == 1 ||
+        groups.is_kept(scoring, scores, order_of(best), order_of(candidates.own_best_below(best)));
 
     // Lane j takes slot j. With more slots than lanes, a first turn finds their total.
     const bool one_round = routes.top_k <= kLanes;
@@ -195,15 +201,12 @@ __device__ inline void choose_routes(const aw_scoring &scoring, const aw_view &l
             Rank mine = 0;
 #pragma unroll 1
             for (int lane = 0; lane < min(routes.top_k - first, kLanes); ++lane) {
-                latest = candidates.best_below(latest, counts);
-                top = latest > top ? latest : top;
+                latest = candidates.best_below(kept ? latest : 0);
                 mine = lane == lane_index() ? latest : mine;
             }
             const int id = mine == 0 ? 0 : id_of(mine);
             const aw_floats &scales = scoring.expert_scales;
             const float scale = scales.data == nullptr ? 1.0F : float_at(scales, 0, id);
-            // A NaN ranks first, and spoils every weight, even from a group that is left out.
-            const float largest = logit_of(top);
             const float share = largest != largest ? largest : scores.share(id);
             if (turn == 0 || one_round) {
                 total += warp_sum(mine == 0 ? 0.0F : share);
@@ -213,6 +216,20 @@ __device__ inline void choose_routes(const aw_scoring &scoring, const aw_view &l
                      share / (scoring.renormalize ? total : 1.0F) * scoring.scale * scale);
             }
         }
+    }
+}
+
+// Calls emit(slot, id, weight) once for each of the token's routes, in some lane.
+template <typename Emit>
+__device__ inline void choose_routes(const aw_scoring &scoring, const aw_view &logits, int token,
+                                     const aw_routes &routes, Emit emit) {
+    const GroupLanes groups(scoring.groups, routes.global_experts);
+    if (groups.size <= groups.lanes) {
+        route_by_scores<1>(scoring, logits, token, routes, groups, emit);
+    } else if (groups.size <= 8 * groups.lanes) {
+        route_by_scores<8>(scoring, logits, token, routes, groups, emit);
+    } else {
+        route_by_scores<16>(scoring, logits, token, routes, groups, emit);
     }
 }
 

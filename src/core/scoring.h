@@ -16,6 +16,7 @@ typedef struct aw_scoring {
     int32_t sums_dtype; /* to which the sums that rank experts and groups are rounded, or none */
     float scale, epsilon, softcap, jitter;
     int32_t plain; /* nonzero: a softmax, with no options but renormalize and logits_dtype */
+    int32_t plain_after_bias; /* the same, but that it may have a logit_bias */
 } aw_scoring;
 
 /* What each of those functions computes, for the aw_caps of the kernels that call it. */

@@ -132,6 +132,7 @@ AW_FITTED aw_h100_table aw_h100 = {
                .longest_linear = 8,
                .longest_down = 3,
                .linear_late_warps = 1,
+               .prefetch_late_warps = 3,
                .gate_up_early_warps = {1, 2},
                .down_early_eighths = 7,
                .linear_late_gap = 4,

@@ -95,7 +95,8 @@ typedef struct aw_pacing_numbers {
     int longest_linear; /* that defers the next kernel, in the same unit */
     int longest_down;   /* likewise, in pieces of work for each warp */
     /* Warps that may fetch before the previous kernel has ended. */
-    int linear_late_warps; /* that may not */
+    int linear_late_warps;   /* that may not */
+    int prefetch_late_warps; /* likewise, if 16-bit weights are only prefetched; from an H200 */
     int gate_up_early_warps[2];
     int down_early_eighths; /* of its warps */
     /* Gaps between warps, in eighths of the time of their fetches. */

@@ -94,9 +94,10 @@ static aw_scoring scoring_of(const aw_router_desc *desc, bool renormalize) {
                     .softcap = desc->softcap,
                     .jitter = desc->jitter};
     /* The chosen p come to 1 / G or more, beside which the default epsilon is nothing. */
-    s.plain = s.score == AW_SOFTMAX && !s.logit_bias.dtype && !bias && !s.expert_scales.dtype &&
-              s.groups == 1 && !s.scores_dtype && s.scale == 1 && s.softcap == 0 &&
-              (s.epsilon <= default_epsilon || !renormalize);
+    s.plain_after_bias = s.score == AW_SOFTMAX && !bias && !s.expert_scales.dtype &&
+                         s.groups == 1 && !s.scores_dtype && s.scale == 1 && s.softcap == 0 &&
+                         (s.epsilon <= default_epsilon || !renormalize);
+    s.plain = s.plain_after_bias && !s.logit_bias.dtype;
     return s;
 }
 

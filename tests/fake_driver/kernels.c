@@ -136,7 +136,7 @@ aw_cu_result cuModuleGetFunction(aw_cu_function *function, aw_cu_module module, 
 static int static_bytes(aw_cu_function function) {
     const char *name = function->name;
     return find_probe(name) || strstr(name, "aw_dense") || strstr(name, "aw_narrow") ||
-                   strstr(name, "aw_wide_")
+                   strstr(name, "aw_any_") || strstr(name, "aw_wide_")
                ? 0
                : FAKE_STATIC_SHARED_BYTES;
 }

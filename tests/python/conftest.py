@@ -80,6 +80,15 @@ def torch_device(request: pytest.FixtureRequest) -> Any:
 
 
 @pytest.fixture
+def gpu(why_no_gpu: str | None) -> Any:
+    import torch
+
+    if why_no_gpu:
+        pytest.skip(why_no_gpu)
+    return torch.device("cuda:0")
+
+
+@pytest.fixture
 def model(tmp_path: Path) -> SmallModel:
     return SmallModel(tmp_path / "model")
 

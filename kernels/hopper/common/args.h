@@ -6,12 +6,14 @@
 #include "common/args.h"
 #include "core/layouts.h"
 
-/* An entry point for each loader and type, in the order of aw_loader. */
+/* An entry point for each loader and type, in the order of aw_loader. FP4 has none for fp16, whose
+ * range is too small for a number times its block's scale. */
 #define AW_PER_FORMAT(X, module, name)                                                             \
     AW_PER_HALF_TYPE(X, module, name)                                                              \
-    AW_PER_HALF_TYPE(X, module, name##_fp8) AW_PER_HALF_TYPE(X, module, name##_int4)
+    AW_PER_HALF_TYPE(X, module, name##_fp8)                                                        \
+    AW_PER_HALF_TYPE(X, module, name##_int4) X(module, name##_fp4_bf16)
 
-#define AW_HOPPER_FORMATS (1U << AW_F8_E4M3 | AW_INT4_FORMATS)
+#define AW_HOPPER_FORMATS (1U << AW_F8_E4M3 | AW_INT4_FORMATS | AW_FP4_FORMATS)
 
 /* A chunk is 64 elements along K: the 128 bytes that one swizzle spans. Quantised weights come
  * 128 columns at a time. */
@@ -19,7 +21,7 @@ enum { AW_CHUNK_COLUMNS = 64, AW_CHUNK_BYTES = 128 };
 
 /* What eight rows of a box take for a chunk, or for 128 quantised columns. */
 #define AW_ROW_TILE_BYTES(dtype)                                                                   \
-    (AW_IS_INT4(dtype) ? AW_RECORD_BYTES(dtype) : AW_ROW_TILE * AW_CHUNK_BYTES)
+    (AW_IS_PACKED(dtype) ? AW_RECORD_BYTES(dtype) : AW_ROW_TILE * AW_CHUNK_BYTES)
 
 enum { AW_HOPPER_SHARED_BYTES = 227 * 1024 }; /* the most that a block can have */
 
@@ -27,7 +29,7 @@ typedef struct aw_tma {
     uint64_t opaque[16];
 } __attribute__((aligned(64))) aw_tma;
 
-/* Matrices of weights. A map of FP8 counts pairs of them, and one of int4 words and row tiles. */
+/* Matrices of weights. A map of FP8 counts pairs of them, and a packed one words and row tiles. */
 typedef struct aw_weight_source {
     aw_tma map;
     aw_scales scales;

@@ -94,6 +94,41 @@ template <typename T, int kGroups> class Rows<T, kInt4, kGroups> {
     uint32_t words_[kGroups][2];
 };
 
+template <> class Rows<bf16, kFp4, 1> {
+  public:
+    __device__ void open(const ScaledOperands &from, int stage, int block) {
+        blocks_ = Fp4Blocks(from.dtype);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const char *record = from.weights + stage * from.stage_bytes +
+                                 from.row_tile(block, half) * AW_FP4_RECORD_BYTES(from.dtype);
+            units_[half] = ldmatrix_x4(record + AW_UNIT_OFFSET(lane_index() % 8, lane_index() / 8));
+#pragma unroll
+            for (int i = 0; i < 2; ++i) {
+                words_[i][half] = load_as<uint32_t>(
+                    record + AW_WORD_OFFSET(lane_index() / 4, i * blocks_.second_word()));
+            }
+            scales_[half] = blocks_.scale(record);
+        }
+    }
+
+    __device__ float scale(int, int half) const { return scales_[half]; }
+
+    __device__ uint4 fragment(int, int k) const {
+        const auto pair = [&](int half, int i) {
+            return Fp4Blocks::pair(component(units_[half], k / 2), k % 2 * 2 + i,
+                                   blocks_.factors(words_[k / 4][half], k));
+        };
+        return {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
+    }
+
+  private:
+    Fp4Blocks blocks_{AW_MXFP4};
+    uint4 units_[2];
+    uint32_t words_[2][2];
+    float scales_[2];
+};
+
 // Adds one group of kBlocks blocks, which wait for their products together. kBatch fragments are
 // unpacked at a time.
 template <typename T, int kMmaN, int kGroups, int kBlocks, int kBatch, int kSums,

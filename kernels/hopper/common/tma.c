@@ -15,7 +15,7 @@ bool aw_suits_tma(aw_matrices_view view, int64_t rows) {
 
 const char *aw_hopper_weights_refusal(aw_weight weights) {
     const aw_matrices_view view = weights.view;
-    if (AW_IS_INT4(view.dtype)) {
+    if (AW_IS_PACKED(view.dtype)) {
         return view.row_stride < ROW_STRIDE_LIMIT && view.batch_stride < MATRIX_STRIDE_LIMIT
                    ? NULL
                    : "a matrix of weights is too large";
@@ -66,6 +66,9 @@ const char *aw_hopper_refusal(const aw_device_props *props, const aw_problem *pr
     if (!props->hopper) {
         return "it needs a Hopper GPU, and a build with the Hopper kernels";
     }
+    if (problem->dtype == AW_F16 && AW_IS_FP4(aw_weight_dtype(problem))) {
+        return "it takes FP4 weights only with bf16";
+    }
     return problem->dtype == AW_F32 ? "it takes only bf16 and fp16" : NULL;
 }
 
@@ -103,7 +106,7 @@ aw_tma_view aw_tma_view_of(aw_matrices_view view, int64_t count, int64_t rows, i
                           .stride_bytes = {0, row_bytes},
                           .box = {AW_CHUNK_COLUMNS},
                           .l2_fetch_bytes = AW_CHUNK_BYTES};
-    if (AW_IS_INT4(view.dtype)) {
+    if (AW_IS_PACKED(view.dtype)) {
         result.words = true;
         result.stride_bytes[1] = AW_ROW_TILE * row_bytes;
         result.size[0] = result.stride_bytes[1] / 4;

@@ -317,3 +317,4 @@ constexpr int kDenseThreads = (AW_DENSE_CONSUMERS + 1) * aw::kWarpgroup;
 AW_FOR_TYPES(AW_DENSE_ENTRY, dense, kPlain, kDenseThreads)
 AW_FOR_TYPES(AW_DENSE_ENTRY, dense_fp8, kFp8, kDenseThreads)
 AW_FOR_TYPES(AW_DENSE_ENTRY, dense_int4, kInt4, kDenseThreads)
+AW_FOR_FP4(AW_DENSE_ENTRY, dense, kDenseThreads)

@@ -4,7 +4,10 @@
 
 #include "hopper/common/args.h"
 
-#define AW_ENTRIES_grouped(X) AW_PER_FORMAT(X, grouped, narrow) AW_PER_FORMAT(X, grouped, wide)
+#define AW_ENTRIES_grouped(X)                                                                      \
+    AW_PER_FORMAT(X, grouped, narrow)                                                              \
+    AW_PER_FORMAT(X, grouped, wide)                                                                \
+    AW_PER_FORMAT(X, grouped, any_narrow) AW_PER_FORMAT(X, grouped, any_wide)
 
 enum {
     AW_CONSUMER_ROWS = 128, /* weight rows of one consumer warpgroup */

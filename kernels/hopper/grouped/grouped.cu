@@ -31,11 +31,14 @@ namespace aw {
 constexpr int kProducers = 2 * kLanes;
 constexpr int kPostedJobs = 3;
 
-template <typename T, Format kFormat, int kConsumers, int kTileM, int kStages> struct Grouped {
+// kAny has the epilogues of every expert. They triple the code, which would cost SwiGLU up to 3%.
+template <typename T, Format kFormat, bool kAny, int kConsumers, int kTileM, int kStages>
+struct Grouped {
     static constexpr int kWeightRows = kConsumers * AW_CONSUMER_ROWS;
     static constexpr int kBoxRowTiles = kWeightRows / 2 / AW_ROW_TILE;
     static constexpr int kBoxBytes =
-        kBoxRowTiles * (kFormat == kInt4 ? AW_RECORD_BYTES(AW_INT4_G32) : kGroupBytes); // at most
+        kBoxRowTiles *
+        (is_packed(kFormat) ? AW_INT4_RECORD_BYTES(AW_INT4_G32) : kGroupBytes); // at most
     static constexpr int kChunks = kFormat == kPlain ? 1 : 2;
     static constexpr int kTileK = kChunks * AW_CHUNK_COLUMNS;
     static constexpr int kConsumerWarps = kConsumers * kWarpgroup / kLanes;
@@ -108,7 +111,7 @@ template <typename T, Format kFormat, int kConsumers, int kTileM, int kStages> s
 
     __device__ void schedule() {
         const TileScheduler<kTileM> scheduler(
-            args, args.products[AW_GATE_UP].jobs > 0 ? *args.plan.tile_count : 0);
+            args, args.plan.tile_count != nullptr ? *args.plan.tile_count : 0);
         PipelineState entry = {kPostedJobs};
         for (int round = 0;; ++round, entry.advance()) {
             Need need;
@@ -324,12 +327,12 @@ template <typename T, Format kFormat, int kConsumers, int kTileM, int kStages> s
             }
             const Output out = {product.output, m, n + warp * (gated ? 16 : 32), end};
             Transposer(&transposers)[2] = shared.transposers[warp];
-            if (gated && gating.swiglu) {
+            if (gated && (!kAny || gating.swiglu)) {
                 store_swiglu<T>(sums, out, job.first_m, transposers);
-            } else if (gated) {
+            } else if (kAny && gated) {
                 store_gated<T>(sums, out, {gating, args, job.expert, job.first_m, kWeightRows / 2},
                                transposers);
-            } else if (args.down_bias.data != nullptr && uniform(job.product) == AW_DOWN) {
+            } else if (kAny && args.down_bias.data != nullptr && uniform(job.product) == AW_DOWN) {
                 store_biased_rows<T>(sums, out, places, transposers, args.down_bias, job.expert);
             } else {
                 store_rows<T>(sums, out, places, transposers,
@@ -389,15 +392,22 @@ template <typename T, Format kFormat, int kConsumers, int kTileM, int kStages> s
 
 } // namespace aw
 
-#define AW_GROUPED_ENTRY(name, T, format, consumers, tile_m, stages)                               \
+#define AW_GROUPED_ENTRY(name, T, format, any, consumers, tile_m, stages)                          \
     extern "C" __global__ void __launch_bounds__((consumers + 1) * aw::kWarpgroup, 1)              \
         name(const __grid_constant__ aw_grouped_args args) {                                       \
-        aw::Grouped<T, format, consumers, tile_m, stages>::run(args);                              \
+        aw::Grouped<T, format, any, consumers, tile_m, stages>::run(args);                         \
     }
+#define AW_GROUPED_ENTRIES(name, format, ...)                                                      \
+    AW_FOR_TYPES(AW_GROUPED_ENTRY, name, format, false, __VA_ARGS__)                               \
+    AW_FOR_TYPES(AW_GROUPED_ENTRY, any_##name, format, true, __VA_ARGS__)
 
-AW_FOR_TYPES(AW_GROUPED_ENTRY, narrow, kPlain, AW_NARROW_CONSUMERS, AW_NARROW_TILE_M, 8)
-AW_FOR_TYPES(AW_GROUPED_ENTRY, narrow_fp8, kFp8, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 5)
-AW_FOR_TYPES(AW_GROUPED_ENTRY, narrow_int4, kInt4, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 7)
-AW_FOR_TYPES(AW_GROUPED_ENTRY, wide, kPlain, AW_WIDE_CONSUMERS, AW_WIDE_TILE_M, 4)
-AW_FOR_TYPES(AW_GROUPED_ENTRY, wide_fp8, kFp8, AW_SCALED_CONSUMERS, AW_FP8_WIDE_TILE_M, 3)
-AW_FOR_TYPES(AW_GROUPED_ENTRY, wide_int4, kInt4, AW_SCALED_CONSUMERS, AW_INT4_WIDE_TILE_M, 4)
+AW_GROUPED_ENTRIES(narrow, kPlain, AW_NARROW_CONSUMERS, AW_NARROW_TILE_M, 8)
+AW_GROUPED_ENTRIES(narrow_fp8, kFp8, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 5)
+AW_GROUPED_ENTRIES(narrow_int4, kInt4, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 7)
+AW_GROUPED_ENTRIES(wide, kPlain, AW_WIDE_CONSUMERS, AW_WIDE_TILE_M, 4)
+AW_GROUPED_ENTRIES(wide_fp8, kFp8, AW_SCALED_CONSUMERS, AW_FP8_WIDE_TILE_M, 3)
+AW_GROUPED_ENTRIES(wide_int4, kInt4, AW_SCALED_CONSUMERS, AW_INT4_WIDE_TILE_M, 4)
+AW_FOR_FP4(AW_GROUPED_ENTRY, narrow, false, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 7)
+AW_FOR_FP4(AW_GROUPED_ENTRY, any_narrow, true, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 7)
+AW_FOR_FP4(AW_GROUPED_ENTRY, wide, false, AW_SCALED_CONSUMERS, AW_INT4_WIDE_TILE_M, 4)
+AW_FOR_FP4(AW_GROUPED_ENTRY, any_wide, true, AW_SCALED_CONSUMERS, AW_INT4_WIDE_TILE_M, 4)

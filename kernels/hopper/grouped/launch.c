@@ -15,7 +15,7 @@ const aw_grouped_config *aw_grouped_config_for(aw_tile_size size, aw_dtype weigh
                                     1024},
         [AW_WIDE][AW_LOADER_INT4] = {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, AW_INT4_WIDE_TILE_M,
                                      512}};
-    return &configs[size][aw_loader_of(weights)];
+    return &configs[size][AW_IS_PACKED(weights) ? AW_LOADER_INT4 : aw_loader_of(weights)];
 }
 
 double aw_grouped_cost(const aw_device_props *props, const aw_problem *problem, aw_tile_size size) {
@@ -60,13 +60,25 @@ aw_status aw_describe_grouped(aw_gpu *gpu, const aw_grouped_config *config, aw_g
     return aw_encode_grouped(gpu, config, weights, &args->weights[index]);
 }
 
+/* Whether it needs no epilogue but SwiGLU and bare rows. */
+static bool is_plain(const aw_grouped_args *args) {
+    for (int shared = 0; shared < 2; shared++) {
+        const aw_grouped_product *first = &args->products[shared ? AW_SHARED_GATE_UP : AW_GATE_UP];
+        if (first->jobs > 0 && first->epilogue != AW_STORE_ROWS && !args->gatings[shared].swiglu) {
+            return false;
+        }
+    }
+    return !args->down_bias.data;
+}
+
 aw_status aw_launch_grouped(aw_gpu *gpu, const aw_grouped_config *config, aw_dtype dtype,
                             const aw_grouped_args *args, aw_stream stream) {
-    const aw_launch launch = {
-        .entry = aw_hopper_entry(config->entry, (aw_dtype)args->weight_dtype, dtype),
-        .blocks = aw_gpu_props(gpu)->processors,
-        .threads = (config->consumers + 1) * 128,
-        .shared_bytes = AW_HOPPER_SHARED_BYTES,
-        .pdl = true};
+    const int any = AW_ENTRY_any_narrow_bf16 - AW_ENTRY_narrow_bf16;
+    const aw_entry entry = (aw_entry)(config->entry + (is_plain(args) ? 0 : any));
+    const aw_launch launch = {.entry = aw_hopper_entry(entry, (aw_dtype)args->weight_dtype, dtype),
+                              .blocks = aw_gpu_props(gpu)->processors,
+                              .threads = (config->consumers + 1) * 128,
+                              .shared_bytes = AW_HOPPER_SHARED_BYTES,
+                              .pdl = true};
     return aw_gpu_launch(gpu, &launch, args, stream);
 }

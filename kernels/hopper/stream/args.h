@@ -29,11 +29,11 @@ enum {
     /* A fused norm works in segments of 16 bytes a lane, and each warp holds a few. */
     AW_NORM_SEGMENT_COLUMNS = 256,
     AW_NORM_WARP_SEGMENTS = 4,
+    AW_STREAM_PREFETCHES = 3,
     AW_STREAM_MAX_ROUTES = 256,
     AW_STREAM_MAX_EXPERTS = 1024
 };
 
-/* What K must be a multiple of. */
 #define AW_STREAM_CHUNK_COLUMNS(format)                                                            \
     (AW_IS_QUANTISED(format) ? (int)AW_RECORD_COLUMNS : (int)AW_CHUNK_COLUMNS)
 
@@ -47,12 +47,13 @@ enum {
  * expert's or its gate's. */
 typedef struct aw_stream_product {
     aw_rows input, output;
-    int32_t n;            /* 0 if the product is absent */
-    int32_t dtype;        /* of the weights */
-    int32_t chunks;       /* K, in chunks of 64, or of 128 if they are quantised */
-    int32_t stage_chunks; /* that one fetch brings: the K of the tensor maps' boxes */
-    int32_t parts;        /* down: split-K, among warps, in this many parts... */
-    int32_t part_chunks;  /* ...of this length */
+    int32_t n;              /* 0 if the product is absent */
+    int32_t dtype;          /* of the weights */
+    int32_t chunks;         /* K, in chunks of 64, or of 128 if they are quantised */
+    int32_t absent_columns; /* of the last one: 0, or in FP4 half of it */
+    int32_t stage_chunks;   /* that one fetch brings: the K of the tensor maps' boxes */
+    int32_t parts;          /* down: split-K, among warps, in this many parts... */
+    int32_t part_chunks;    /* ...of this length */
 } aw_stream_product;
 
 /* PDL: when a kernel's first reads start, and when it lets the next kernel's. Times are in cycles,
@@ -70,6 +71,11 @@ typedef struct aw_stream_pacing {
     int32_t lead_at_once; /* or right after the wait. Otherwise down lets it after its first sums */
 } aw_stream_pacing;
 
+typedef struct aw_span {
+    const char *data;
+    int32_t bytes;
+} aw_span;
+
 typedef struct aw_stream_args {
     aw_weight_source weights[4]; /* each product's, then each one's up rows */
     aw_stream_product products[2];
@@ -83,10 +89,12 @@ typedef struct aw_stream_args {
     int32_t split_k;      /* 1, 2, 4 or 8 warps share a tile of quantised weights; not in down */
     int32_t renormalize;
     aw_stream_pacing pacing;
-    /* The shared expert's down, which gate-up brings into L2 while it has no routes to read. */
-    const char *prefetched;
-    int32_t prefetched_bytes;
-    int32_t logits_dtype; /* to which the router rounds them, for blocks that route; or none */
+    /* Of the shared expert: what gate-up brings into L2 while it has no routes to read. */
+    aw_span prefetched[AW_STREAM_PREFETCHES];
+    /* For blocks that route: what the router adds to the logits, and what it then rounds them to.
+     */
+    aw_floats logit_bias;
+    int32_t logits_dtype;
     /* Only the `any` kernels read these. The others are SwiGLU's, whose every instruction counts.
      */
     aw_gating gatings[2]; /* by product */

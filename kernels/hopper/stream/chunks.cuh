@@ -16,7 +16,12 @@ __device__ inline const char *own_bytes(const char *box, int chunk, int half) {
     return box + (chunk * 8 + row) * AW_CHUNK_BYTES + ((lane_index() % 4 * 2 + half) ^ row) * 16;
 }
 
-template <int kRunCount> struct SwizzledChunk {
+// By how many runs a lane's inputs in a chunk lie before their place.
+struct WholeChunks {
+    __device__ static int setback(int) { return 0; }
+};
+
+template <int kRunCount> struct SwizzledChunk : WholeChunks {
     static constexpr int kRuns = kRunCount;
     static constexpr int kGroups = 1;
     uint4 halves[2][2];
@@ -51,7 +56,7 @@ template <typename T> struct Fp8Chunk : SwizzledChunk<4> {
 };
 
 // A lane takes a quarter of each group.
-template <typename T, int kGroupCount> struct Int4Chunk {
+template <typename T, int kGroupCount> struct Int4Chunk : WholeChunks {
     static constexpr int kRuns = 4;
     static constexpr int kGroups = kGroupCount;
     static constexpr int kGroupRuns = kRuns / kGroups;
@@ -80,6 +85,45 @@ template <typename T, int kGroupCount> struct Int4Chunk {
     __device__ float scale(int box, int) const { return Int4Group<T>(words[box]).scale(); }
 };
 
+// A lane takes a unit. K may end in the middle of a chunk, as gpt-oss's does: the weights are 0
+// from there on, and their lanes read the inputs before again.
+struct Fp4Chunk {
+    static constexpr int kRuns = 4;
+    static constexpr int kGroups = 1;
+    Fp4Blocks blocks;
+    int record_bytes, short_chunk;
+    uint4 units[2];
+    uint32_t factors[2][2];
+    float scales[2];
+
+    __device__ Fp4Chunk(const aw_stream_product &product, int last_chunk)
+        : blocks(product.dtype), record_bytes(AW_FP4_RECORD_BYTES(product.dtype)),
+          short_chunk(product.absent_columns > 0 && unit() >= 2 ? last_chunk : -1) {}
+
+    __device__ static int unit() { return lane_index() % 4; }
+    __device__ static int input_run(int run) { return unit() * kRuns + run; }
+    __device__ int setback(int chunk) const { return chunk == short_chunk ? 2 * kRuns : 0; }
+
+    __device__ void load(const char *first_box, int box_bytes, int chunk, int) {
+        const int row = lane_index() / 4;
+#pragma unroll
+        for (int box = 0; box < 2; ++box) {
+            const char *record = first_box + box * box_bytes + chunk * record_bytes;
+            units[box] = load_16_bytes(record + AW_UNIT_OFFSET(row, unit()));
+            const uint32_t word =
+                load_as<uint32_t>(record + AW_WORD_OFFSET(row, unit() / 2 * blocks.second_word()));
+            factors[box][0] = blocks.factors(word, 2 * unit());
+            factors[box][1] = blocks.factors(word, 2 * unit() + 1);
+            scales[box] = blocks.scale(record);
+        }
+    }
+
+    __device__ uint32_t pair(int box, int run, int i) const {
+        return Fp4Blocks::pair(component(units[box], i), run, factors[box][run / 2]);
+    }
+    __device__ float scale(int box, int) const { return scales[box]; }
+};
+
 // Adds `chunks` chunks to the sums of 8 tokens, once wait() has returned. A run's inputs are loaded
 // a chunk ahead, into the registers that it has just used.
 template <typename T, typename Chunk, typename Wait>
@@ -88,7 +132,8 @@ __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box,
                                            Wait wait) {
     constexpr int kGroupRuns = Chunk::kRuns / Chunk::kGroups;
     constexpr int kUnroll = Chunk::kRuns == kGroupRuns ? 2 : 1; // as registers allow
-    const uint4 *own = reinterpret_cast<const uint4 *>(input) + Chunk::input_run(0);
+    const uint4 *own =
+        reinterpret_cast<const uint4 *>(input) + (Chunk::input_run(0) - weights.setback(0));
     const auto read = [&](int run) {
         return __ldca(own + (Chunk::input_run(run) - Chunk::input_run(0)));
     };
@@ -100,7 +145,7 @@ __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box,
     wait();
 #pragma unroll kUnroll
     for (int chunk = 0; chunk < chunks; ++chunk) {
-        own += chunk + 1 < chunks ? 4 * Chunk::kRuns : 0;
+        own += chunk + 1 < chunks ? 4 * Chunk::kRuns - weights.setback(chunk + 1) : 0;
 #pragma unroll
         for (int group = 0; group < Chunk::kGroups; ++group) {
             weights.load(first_box, box_bytes, chunk, group);

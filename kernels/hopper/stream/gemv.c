@@ -15,8 +15,8 @@ static const char *stream_refusal(const aw_device_props *props, const aw_problem
     if (p.batch > 1 || p.y.pointers || p.m > AW_STREAM_TILE_M) {
         return "it takes one product of at most 16 rows";
     }
-    if (p.k % AW_STREAM_CHUNK_COLUMNS(p.w.dtype) != 0 || p.k == 0 || p.k >= 1 << 30) {
-        return "K is not a multiple of 64, or of 128 if quantised, below 2^30";
+    if (p.k % aw_stream_k_multiple(p.w.dtype) != 0 || p.k == 0 || p.k >= 1 << 30) {
+        return "K is not a multiple of 64, or of 128 in FP8 and int4, below 2^30";
     }
     return aw_suits_tma(p.x, p.m) ? aw_hopper_weights_refusal(aw_weight_of_product(&p))
                                   : "x is not contiguous along K and aligned to 16 bytes";

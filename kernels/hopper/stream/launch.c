@@ -3,15 +3,19 @@
 #include "core/sizes.h"
 #include "portable/norm/launch.h"
 
+int aw_stream_k_multiple(aw_dtype weights) {
+    return AW_IS_FP4(weights) ? AW_CHUNK_COLUMNS : AW_STREAM_CHUNK_COLUMNS(weights);
+}
+
 /* The most that a warp fetches at a time. */
 static int64_t most_stage_chunks(int stage_bytes, aw_dtype weights) {
-    return stage_bytes / 2 / AW_ROW_TILE_BYTES(AW_IS_INT4(weights) ? AW_INT4_G32 : weights);
+    return stage_bytes / 2 / AW_ROW_TILE_BYTES(AW_IS_PACKED(weights) ? AW_INT4_G32 : weights);
 }
 
 static aw_stream_config config_of(aw_entry bf16, aw_dtype dtype, aw_dtype format, int scaled_stages,
                                   int scaled_cuts) {
     const bool scaled = AW_IS_QUANTISED(format);
-    const int whole = AW_IS_INT4(format) ? AW_STREAM_INT4_STAGE_BYTES : AW_STREAM_STAGE_BYTES;
+    const int whole = AW_IS_PACKED(format) ? AW_STREAM_INT4_STAGE_BYTES : AW_STREAM_STAGE_BYTES;
     return (aw_stream_config){aw_hopper_entry(bf16, format, dtype), scaled ? scaled_stages : 1,
                               scaled ? whole / scaled_cuts : whole, 1, 0};
 }
@@ -46,15 +50,17 @@ aw_status aw_stream_describe(aw_gpu *gpu, const aw_stream_config *config, aw_vie
         return AW_OK;
     }
     const aw_dtype format = weights.view.dtype;
-    const int64_t chunks = weights.columns / AW_STREAM_CHUNK_COLUMNS(format);
+    const int64_t chunks = aw_ceil_div(weights.columns, AW_STREAM_CHUNK_COLUMNS(format));
     const int64_t step = aw_min(aw_ceil_div(chunks, config->split_k),
                                 most_stage_chunks(config->stage_bytes, format));
-    *product = (aw_stream_product){.input = aw_rows_of(input),
-                                   .output = aw_rows_of(output),
-                                   .n = (int32_t)weights.rows,
-                                   .dtype = format,
-                                   .chunks = (int32_t)chunks,
-                                   .stage_chunks = (int32_t)step};
+    *product = (aw_stream_product){
+        .input = aw_rows_of(input),
+        .output = aw_rows_of(output),
+        .n = (int32_t)weights.rows,
+        .dtype = format,
+        .chunks = (int32_t)chunks,
+        .absent_columns = (int32_t)(chunks * AW_STREAM_CHUNK_COLUMNS(format) - weights.columns),
+        .stage_chunks = (int32_t)step};
     /* K is cut into chunks, so that one box can hold several. */
     const aw_tma_view whole =
         aw_tma_view_of(weights.view, weights.count, weights.rows, weights.columns);
@@ -102,6 +108,10 @@ void aw_stream_add_norm(const aw_norm_desc *norm, aw_entry bf16, aw_stream_confi
 
 int64_t aw_stream_blocks(const aw_device_props *props, int64_t tiles) {
     return aw_min(tiles, props->processors);
+}
+
+int64_t aw_even_blocks(int64_t tiles, int64_t most) {
+    return aw_ceil_div(tiles, aw_ceil_div(tiles, most));
 }
 
 int aw_stream_shared_bytes(const aw_stream_config *config, int64_t warps, int64_t partials) {

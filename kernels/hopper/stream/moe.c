@@ -29,7 +29,10 @@ static aw_status launch_router(const aw_moe_call *call, bool self_routed, aw_str
     const aw_view x = aw_view_of(&problem->router.x);
     const aw_weight router = problem->router.weight;
     const aw_weight gate = self_routed ? problem->shared_gate : (aw_weight){0};
-    args->logits_dtype = self_routed ? problem->router.scoring.logits_dtype : AW_DTYPE_NONE;
+    if (self_routed) {
+        args->logit_bias = problem->router.scoring.logit_bias;
+        args->logits_dtype = problem->router.scoring.logits_dtype;
+    }
     const int64_t tiles =
         pass_count(problem) * (aw_ceil_div(router.rows, AW_STREAM_TILE_N) + gate.rows);
     aw_stream_config config =
@@ -56,6 +59,21 @@ static int64_t most_gate_up_tiles(const aw_problem *problem) {
            gate_up_tile_n(problem);
 }
 
+/* Where a long K leaves some warps without a last stage, one block keeps too few bytes in flight. A
+ * second on each SM gains more than down loses by starting late. */
+static int64_t gate_up_blocks(const aw_device_props *props, const aw_problem *problem) {
+    const int step = AW_STREAM_WARPS * AW_STREAM_CHUNKS * AW_CHUNK_COLUMNS;
+    const int64_t tiles = most_gate_up_tiles(problem);
+    const bool doubles = !AW_IS_QUANTISED(aw_weight_dtype(problem)) && problem->hidden > step &&
+                         problem->hidden % step != 0;
+    return doubles ? aw_even_blocks(tiles, (int64_t)2 * props->processors)
+                   : aw_stream_blocks(props, tiles);
+}
+
+static int64_t down_blocks(const aw_device_props *props, const aw_problem *problem) {
+    return aw_even_blocks(problem->hidden / AW_STREAM_TILE_N, props->processors);
+}
+
 static aw_stream_config gate_up_config(const aw_device_props *props, const aw_problem *problem) {
     const int64_t routed_tiles =
         problem->tokens * problem->top_k * problem->width / gate_up_tile_n(problem);
@@ -78,14 +96,24 @@ static int64_t gate_up_partials(const aw_problem *problem) {
     return aw_split_k_partials(problem->tokens * problem->top_k);
 }
 
+static aw_span first_bytes(const aw_weight *weight) {
+    if (weight->rows == 0 ||
+        !(AW_IS_PACKED(weight->view.dtype) || weight->view.row_stride == weight->columns)) {
+        return (aw_span){0};
+    }
+    const double bytes =
+        (double)(weight->rows * weight->columns) * aw_bytes_per_weight(weight->view.dtype);
+    return (aw_span){weight->view.data, (int32_t)fmin(bytes, MOST_PREFETCHED_BYTES)};
+}
+
+/* A routing kernel leaves time for gate and up too. That pays if they are few and long tiles, on
+ * which a few blocks would fall behind the others. */
 static void choose_prefetch(const aw_problem *problem, aw_stream_args *args) {
-    const aw_weight down = problem->shared.down;
-    const bool unbroken = AW_IS_INT4(down.view.dtype) || down.view.row_stride == down.columns;
-    if (down.rows > 0 && unbroken) {
-        const double bytes =
-            (double)(down.rows * down.columns) * aw_bytes_per_weight(down.view.dtype);
-        args->prefetched = down.view.data;
-        args->prefetched_bytes = (int32_t)fmin(bytes, MOST_PREFETCHED_BYTES);
+    const aw_mlp *shared = &problem->shared;
+    args->prefetched[0] = first_bytes(&shared->down);
+    if (!args->logits.data) {
+        args->prefetched[1] = first_bytes(&shared->gate);
+        args->prefetched[2] = first_bytes(&shared->up);
     }
 }
 
@@ -106,8 +134,8 @@ static aw_status launch_gate_up(const aw_moe_call *call, const aw_stream_config 
     args->wide_activations[1] = aw_rows_of(call->wide_shared_activations);
     choose_prefetch(problem, args);
     args->pacing = aw_gate_up_pacing(props, problem, config, args);
-    return aw_stream_launch(call->gpu, config, aw_stream_blocks(props, most_gate_up_tiles(problem)),
-                            AW_STREAM_WARPS, gate_up_partials(problem), args, call->stream);
+    return aw_stream_launch(call->gpu, config, gate_up_blocks(props, problem), AW_STREAM_WARPS,
+                            gate_up_partials(problem), args, call->stream);
 }
 
 /* Split-K keeps all warps busy when there are few experts, within the partial sums of a whole pass.
@@ -153,12 +181,12 @@ static aw_status launch_down(const aw_moe_call *call, const aw_stream_config *ga
     const int room =
         SM_SHARED_BYTES - 2 * (static_bytes + DRIVER_BYTES) -
         aw_stream_shared_bytes(gate_up, AW_STREAM_WARPS, gate_up_partials(problem) + partials);
-    const int most_warps = AW_IS_INT4(problem->routed.down.view.dtype) ? AW_STREAM_INT4_DOWN_WARPS
-                                                                       : AW_STREAM_DOWN_WARPS;
+    const int most_warps = AW_IS_PACKED(problem->routed.down.view.dtype) ? AW_STREAM_INT4_DOWN_WARPS
+                                                                         : AW_STREAM_DOWN_WARPS;
     const int64_t warps =
         aw_max(aw_min(aw_min(room / config.stage_bytes, partials), most_warps), AW_STREAM_WARPS);
     const aw_device_props *props = aw_gpu_props(call->gpu);
-    const int64_t blocks = aw_stream_blocks(props, problem->hidden / AW_STREAM_TILE_N);
+    const int64_t blocks = down_blocks(props, problem);
     args->pacing = aw_down_pacing(props, problem, args, blocks, warps);
     const int64_t scratch = args->logits.data ? AW_STREAM_SCRATCH_PARTIALS * problem->tokens : 0;
     return aw_stream_launch(call->gpu, &config, blocks, warps, aw_max(partials, scratch), args,
@@ -176,7 +204,7 @@ static aw_status stream_launch(void *gpu, const aw_problem *problem, void *works
             args.gate_logits = aw_dense_view((char *)call.gate_logits, AW_F32, 1);
         }
         const bool self_routed =
-            problem->tokens <= SELF_ROUTED_TOKENS && aw_blocks_can_route(problem);
+            problem->tokens <= SELF_ROUTED_TOKENS && aw_blocks_can_route(problem, true);
         AW_TRY(launch_router(&call, self_routed, &args));
         if (self_routed) {
             args.logits = call.logits;
@@ -205,11 +233,11 @@ static const char *stream_refusal(const aw_device_props *props, const aw_problem
     if (reason) {
         return reason;
     }
-    const int routed = AW_STREAM_CHUNK_COLUMNS(aw_weight_dtype(problem));
-    const int shared = AW_STREAM_CHUNK_COLUMNS(problem->shared.down.view.dtype);
+    const int routed = aw_stream_k_multiple(aw_weight_dtype(problem));
+    const int shared = aw_stream_k_multiple(problem->shared.down.view.dtype);
     if ((problem->hidden | problem->width) % routed != 0 || problem->shared_width % shared != 0) {
-        return "the hidden size or an expert's width is not a multiple of 64, or of 128 if "
-               "quantised";
+        return "the hidden size or an expert's width is not a multiple of 64, or of 128 in FP8 and "
+               "int4";
     }
     if (problem->tokens * problem->top_k > AW_STREAM_MAX_ROUTES) {
         return "it takes at most 256 routes";
@@ -223,16 +251,16 @@ static double stream_cost(const aw_device_props *props, const aw_problem *proble
                             .read_tb_s = aw_h100.stream_moe.read_tb_s[loader],
                             .reread_tb_s = aw_h100.stream_moe.read_tb_s[loader],
                             .tflop_s = aw_h100.stream_moe.tflop_s};
-    /* Down has a block for each 16 columns, and one block reads only so fast. In a round with few
-     * of them, memory is partly idle. */
+    /* Down has a tile for each 16 columns, and one block reads only so fast. The fewer tiles are
+     * left over from whole rounds, the more SMs are idle, and memory with them. */
     const double block_bytes =
         aw_bytes_per_weight(problem->routed.down.view.dtype) * AW_STREAM_TILE_N *
         (aw_experts_used(problem) * (double)problem->width + (double)problem->shared_width);
-    const double last_blocks =
+    const double last_tiles =
         (double)((problem->hidden / AW_STREAM_TILE_N - 1) % props->processors + 1);
     return aw_cost_of_tiles(props, problem, &rates, AW_STREAM_TILE_M) +
            fmax(0, block_bytes / aw_h100.stream_moe.block_bytes_per_us -
-                       last_blocks * block_bytes / aw_h100.bytes_per_us);
+                       last_tiles * block_bytes / aw_h100.bytes_per_us);
 }
 
 const aw_kernel aw_moe_sm90_stream = {

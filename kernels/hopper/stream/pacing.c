@@ -51,9 +51,12 @@ aw_stream_pacing aw_linear_pacing(const aw_device_props *props, const aw_stream_
     const int32_t gap = blocks > props->processors
                             ? 0
                             : config->stages * fetch_cycles(props, args->products, blocks);
-    aw_stream_pacing pacing = {.early_warps =
-                                   early ? AW_STREAM_WARPS - fitted->linear_late_warps : 0,
+    /* A warp that has only prefetched still has its fetch to make, behind the late warps'. */
+    const bool refetch = reads == AW_PREFETCH_EARLY && config->stages == 1;
+    const int late_warps = refetch ? fitted->prefetch_late_warps : fitted->linear_late_warps;
+    aw_stream_pacing pacing = {.early_warps = early ? AW_STREAM_WARPS - late_warps : 0,
                                .prefetch_only = reads != AW_FETCH_EARLY,
+                               .late_delay = refetch ? fitted->inputs_first : 0,
                                .early_gap = gap,
                                .late_gap = gap * fitted->linear_late_gap / 8};
     const aw_stream_product *p = args->products;

@@ -4,7 +4,7 @@
 // gives rows 0-7 of the instruction's A and the second rows 8-15; tokens are its B, read from
 // global memory while the weights are in flight. The order of a sum is free, so a lane takes 32
 // adjacent bytes of each chunk from both operands instead of the instruction's scattered pairs.
-// A box of int4 is a run of records instead.
+// A box of packed weights is a run of records instead.
 #pragma once
 
 #include "hopper/stream/chunks.cuh"
@@ -54,7 +54,7 @@ class Pipeline {
     static constexpr bool kFusedNorm = kNormFirst;
     static constexpr int kStages = kStageCount;
     static constexpr int kStageBytes =
-        (kFormat == kInt4 ? AW_STREAM_INT4_STAGE_BYTES : AW_STREAM_STAGE_BYTES) / kCuts;
+        (is_packed(kFormat) ? AW_STREAM_INT4_STAGE_BYTES : AW_STREAM_STAGE_BYTES) / kCuts;
     static constexpr int kBytes = kStages * kStageBytes;
 
     __device__ Pipeline(char *memory, Barrier (*barriers)[kStages])
@@ -82,11 +82,11 @@ class Pipeline {
                 min(second ? tile.rows[1] : tile.rows[0], product.n - 1),
                 min(chunk + lane_index() / 2 % AW_STREAM_CHUNKS, product.chunks - 1));
         }
-        const bool records = kFormat == kInt4 && is_scaled(product);
+        const bool records = is_packed(kFormat) && is_scaled(product);
         __syncwarp();
         if (elect_one()) {
             full_[stage].arrive_expecting(2 * product.stage_chunks *
-                                          (records ? row_tile_bytes<kInt4>(product.dtype)
+                                          (records ? row_tile_bytes<kFormat>(product.dtype)
                                                    : row_tile_bytes<kPlain>(product.dtype)));
 #pragma unroll
             for (int box = 0; box < 2; ++box) {
@@ -100,7 +100,7 @@ class Pipeline {
     // Brings into L2 what that fetch will want.
     __device__ static void prefetch(const aw_stream_product &product, const WeightTile &tile,
                                     int chunk) {
-        const bool records = kFormat == kInt4 && is_scaled(product);
+        const bool records = is_packed(kFormat) && is_scaled(product);
         if (elect_one()) {
 #pragma unroll
             for (int box = 0; box < 2; ++box) {
@@ -223,8 +223,10 @@ class Pipeline {
         const bool scaled = is_scaled(product);
         const int input_bytes = (scaled ? AW_RECORD_COLUMNS : AW_CHUNK_COLUMNS) * sizeof(T);
         pdl_wait();
+        const int absent_bytes = kFormat == kFp4 ? product.absent_columns * sizeof(T) : 0;
         warm(tokens.rows[0] + chunk * input_bytes,
-             min(product.chunks - chunk, kStages * chunks) * input_bytes);
+             min((product.chunks - chunk) * input_bytes - absent_bytes,
+                 kStages * chunks * input_bytes));
 #pragma unroll 1
         for (int first = 0; first < tokens.count; first += 8) {
             const char *input =
@@ -237,6 +239,8 @@ class Pipeline {
                 add(PlainChunk(), box_bytes(false));
             } else if constexpr (kFormat == kFp8) {
                 add(Fp8Chunk<T>{{}, oldest_scale()}, box_bytes(false));
+            } else if constexpr (kFormat == kFp4) {
+                add(Fp4Chunk(product, product.chunks - 1 - chunk), box_bytes(true));
             } else {
                 with_groups<kFormat>(product.dtype, [&](auto groups) {
                     add(Int4Chunk<T, groups.value>(), box_bytes(true));

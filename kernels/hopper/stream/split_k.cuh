@@ -24,20 +24,29 @@ template <typename Pipeline> class SplitK {
     // Groups of one number come first in all the blocks, so that a few tiles are spread out.
     __device__ int first_tile() const { return blockIdx.x + group() * gridDim.x; }
 
-    // Returns once this warp may fetch the weights of the first `tiles` tiles.
-    template <typename Product>
-    __device__ void await_weights(const Product &product, int tiles) const {
-        const bool busy = first_tile() < tiles;
-        await_turn(args_.pacing, pipeline_.warp(), busy);
-        if (busy) {
-            prefetch_and_wait(product, product.find(first_tile()));
+    // Returns once this warp may fill its pipeline from the first `tiles` tiles.
+    template <typename Product> __device__ void await_weights(const Product &product, int tiles) {
+        await_turn(args_.pacing, pipeline_.warp(), first_tile() < tiles);
+        if (!prefetches()) {
+            return;
+        }
+        if (first_tile() < tiles) {
+            prefetch(product, product.find(first_tile()), Pipeline::kStages);
+        }
+        // All that can be done before the wait should be, so the loop makes the first fetch. But a
+        // norm would come between, and hides the fetch.
+        deferred_ = Pipeline::kStages == 1 && !Pipeline::kFusedNorm;
+        if (!deferred_) {
+            pdl_wait();
+        } else if (find_next_stage(product, tiles)) {
+            pass_stage();
         }
     }
 
     // Fills the pipeline as far as the first `tiles` tiles can.
     template <typename Product> __device__ void fill(const Product &product, int tiles) {
 #pragma unroll 1
-        while (pipeline_.has_room() && find_next_stage(product, tiles)) {
+        while (!deferred_ && pipeline_.has_room() && find_next_stage(product, tiles)) {
             fetch_next_stage(product);
         }
     }
@@ -69,6 +78,11 @@ template <typename Pipeline> class SplitK {
                     break;
                 }
                 const bool more = find_next_stage(product, tiles); // while weights are in flight
+                if (deferred_) {
+                    pdl_wait();
+                    pipeline_.fetch(shape, product.weights(tile), chunk);
+                    deferred_ = false;
+                }
                 pipeline_.multiply(shape, tokens, chunk,
                                    min(shape.stage_chunks, shape.chunks - chunk), sums);
                 more ? fetch_next_stage(product) : pipeline_.fetch_nothing();
@@ -87,7 +101,10 @@ template <typename Pipeline> class SplitK {
         const aw_stream_product &shape = shape_of(tile);
         const TokenRows tokens = tile.pass.inputs(nullptr, input_of(shape), 1);
         const int first = own_ * shape.stage_chunks;
-        prefetch_and_wait(product, tile);
+        if (prefetches()) {
+            prefetch(product, tile, INT32_MAX);
+            pdl_wait();
+        }
         if (first < shape.chunks) {
             pipeline_.fetch(shape, product.weights(tile), first);
         }
@@ -109,20 +126,18 @@ template <typename Pipeline> class SplitK {
   private:
     // If the previous kernel can still write the weights, an early warp brings its first ones only
     // as far as L2, which any later write keeps coherent.
+    __device__ bool prefetches() const {
+        return args_.pacing.prefetch_only && pipeline_.warp() < args_.pacing.early_warps;
+    }
+
     template <typename Product>
-    __device__ void prefetch_and_wait(const Product &product, const SplitTile &tile) const {
-        if (!args_.pacing.prefetch_only || pipeline_.warp() >= args_.pacing.early_warps) {
-            return; // a late warp has waited for its turn
-        }
+    __device__ void prefetch(const Product &product, const SplitTile &tile, int stages) const {
         const aw_stream_product &shape = shape_of(tile);
-#pragma unroll
-        for (int stage = 0; stage < Pipeline::kStages; ++stage) {
-            const int chunk = (own_ + stage * warps_) * shape.stage_chunks;
-            if (chunk < shape.chunks) {
-                Pipeline::prefetch(shape, product.weights(tile), chunk);
-            }
+#pragma unroll 1
+        for (int chunk = own_ * shape.stage_chunks; chunk < shape.chunks && stages-- > 0;
+             chunk += warps_ * shape.stage_chunks) {
+            Pipeline::prefetch(shape, product.weights(tile), chunk);
         }
-        pdl_wait();
     }
 
     __device__ int tiles_at_once() const { return gridDim.x * (AW_STREAM_WARPS >> log_warps()); }
@@ -142,8 +157,10 @@ template <typename Pipeline> class SplitK {
 
     template <typename Product> __device__ void fetch_next_stage(const Product &product) {
         pipeline_.fetch(shape_of(next_tile_), product.weights(next_tile_), next_chunk_);
-        next_chunk_ += warps_ * shape_of(next_tile_).stage_chunks;
+        pass_stage();
     }
+
+    __device__ void pass_stage() { next_chunk_ += warps_ * shape_of(next_tile_).stage_chunks; }
 
     __device__ int log_warps() const { return __ffs(warps_) - 1; }
     __device__ int group() const { return Pipeline::kScaled ? pipeline_.warp() >> log_warps() : 0; }
@@ -196,6 +213,7 @@ template <typename Pipeline> class SplitK {
     const aw_stream_args &args_;
     Pipeline &pipeline_;
     int warps_, own_;
+    bool deferred_ = false; // the first stage is yet to be fetched
     // The next stage to fetch, or the end of the last tile that was.
     int next_index_, next_chunk_ = INT32_MAX;
     SplitTile next_tile_ = {};

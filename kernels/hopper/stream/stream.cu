@@ -9,7 +9,7 @@
 //
 // Under PDL (programmatic dependent launch), each kernel starts while the one before runs, and may
 // fetch weights that it already knows of before it waits; pacing.c says when. No block waits for
-// another. K is whole chunks, and rows past the weights' end read as zero.
+// another. K is whole chunks but in FP4, and rows past the weights' end read as zero.
 #include "common/epilogue.cuh"
 #include "common/gating.cuh"
 #include "hopper/stream/down.cuh"
@@ -76,6 +76,10 @@ struct Router {
         const int column = tile.first_n + row;
         const int n = args.products[tile.pass.product].n;
         const int dtype = tile.pass.product == 0 ? args.logits_dtype : AW_DTYPE_NONE;
+        if (tile.pass.product == 0 && args.logit_bias.data != nullptr) {
+            sums.x += float_at(args.logit_bias, 0, min(column, n - 1));
+            sums.y += float_at(args.logit_bias, 0, min(column + 8, n - 1));
+        }
         if (column < n) {
             output[column] = rounded(dtype, sums.x);
         }
@@ -157,18 +161,22 @@ template <typename Pipeline> __device__ void stream_router(const aw_stream_args 
     prefetch_operands(args, 2);
     Pipeline pipeline(stage_memory, barriers);
     const Prologue<Pipeline> norm(args);
+    if (threadIdx.x == 3 * kLanes && args.logit_bias.data != nullptr) {
+        prefetch_line(args.logit_bias.data);
+    }
     await_turn(args.pacing, pipeline.warp(), true);
     SplitK<Pipeline>(args, pipeline).sum_lone_tile(Router{args}, norm);
 }
 
-// Brings this block's share of some bytes into L2.
-__device__ inline void prefetch_share(const char *data, int bytes) {
+// Brings this block's share of each span into L2.
+__device__ inline void prefetch_shares(const aw_span (&spans)[AW_STREAM_PREFETCHES]) {
     constexpr int kPiece = 256;
-    if (threadIdx.x == blockDim.x - 1) {
-        const int share = ceil_div(bytes, gridDim.x * kPiece) * kPiece;
+    if (threadIdx.x >= blockDim.x - AW_STREAM_PREFETCHES) {
+        const aw_span &span = spans[blockDim.x - 1 - threadIdx.x];
+        const int share = ceil_div(span.bytes, gridDim.x * kPiece) * kPiece;
         const int first = blockIdx.x * share;
-        if (first < bytes) {
-            prefetch_bytes(data + first, min(share, bytes - first));
+        if (first < span.bytes) {
+            prefetch_bytes(span.data + first, min(share, span.bytes - first));
         }
     }
 }
@@ -183,7 +191,7 @@ __device__ void stream_gate_up(const aw_stream_args &args) {
     const void *id = plan.prepare(args);
     const GateUp<typename Pipeline::Type, kAny> gate_up = {args, plan};
 
-    prefetch_share(args.prefetched, args.prefetched_bytes);
+    prefetch_shares(args.prefetched);
     // A shared expert means that our own router ran before, so the weights are already final.
     await_turn(args.pacing, pipeline.warp(), split_k.first_tile() < gate_up.shared_tiles());
     split_k.fill(gate_up, gate_up.shared_tiles());
@@ -230,6 +238,7 @@ template <typename Pipeline> __device__ void stream_any_down(const aw_stream_arg
 AW_FOR_TYPES(AW_STREAM_ENTRY, stream_linear, kPlain, stream_linear, 96, 1, 1)
 AW_FOR_TYPES(AW_STREAM_ENTRY, stream_linear_fp8, kFp8, stream_linear, 96, AW_SCALED_LINEAR_STAGES)
 AW_FOR_TYPES(AW_STREAM_ENTRY, stream_linear_int4, kInt4, stream_linear, 96, AW_SCALED_LINEAR_STAGES)
+AW_FOR_FP4(AW_STREAM_ENTRY, stream_linear, stream_linear, 96, AW_SCALED_LINEAR_STAGES)
 AW_FOR_TYPES(AW_STREAM_ENTRY, stream_normed_linear, kPlain, stream_linear, 96, 1, 1, true)
 AW_FOR_TYPES(AW_STREAM_ENTRY, stream_normed_router, kPlain, stream_router, 64, 1, 1, true)
 AW_FOR_TYPES(AW_STREAM_ENTRY, stream_router, kPlain, stream_router, 64, 1, 1)
@@ -240,7 +249,9 @@ AW_FOR_TYPES(AW_STREAM_ENTRY, stream_router, kPlain, stream_router, 64, 1, 1)
     AW_FOR_TYPES(AW_STREAM_ENTRY, gate_up##_int4, kInt4, gate_up, 96, AW_SCALED_GATE_UP_STAGES)    \
     AW_FOR_TYPES(AW_STREAM_ENTRY, down, kPlain, down, 80, 1, 1)                                    \
     AW_FOR_TYPES(AW_STREAM_ENTRY, down##_fp8, kFp8, down, 80, AW_SCALED_DOWN_STAGES)               \
-    AW_FOR_TYPES(AW_STREAM_ENTRY, down##_int4, kInt4, down, 104, AW_SCALED_DOWN_STAGES)
+    AW_FOR_TYPES(AW_STREAM_ENTRY, down##_int4, kInt4, down, 104, AW_SCALED_DOWN_STAGES)            \
+    AW_FOR_FP4(AW_STREAM_ENTRY, gate_up, gate_up, 96, AW_SCALED_GATE_UP_STAGES)                    \
+    AW_FOR_FP4(AW_STREAM_ENTRY, down, down, 104, AW_SCALED_DOWN_STAGES)
 
 AW_EXPERT_ENTRIES(stream_gate_up, stream_down)
 AW_EXPERT_ENTRIES(stream_any_gate_up, stream_any_down)

@@ -10,7 +10,7 @@ namespace aw {
 
 // Puts the first kLanes of the held candidates that reach the bound in `list`, and counts them all.
 __device__ inline int shortlist(const Candidates &candidates, int top_k, Rank *list) {
-    const auto order = [&](int i) { return static_cast<unsigned>(candidates.held(i) >> 32); };
+    const auto order = [&](int i) { return order_of(candidates.held(i)); };
     unsigned best = 0;
 #pragma unroll
     for (int i = 0; i < Candidates::kHeld; ++i) {
@@ -41,7 +41,7 @@ __device__ inline int shortlist(const Candidates &candidates, int top_k, Rank *l
 template <typename Emit>
 __device__ inline void choose_ids(const aw_view &logits, int token, int count, int top_k,
                                   Rank *list, Emit emit) {
-    const Candidates candidates(logits, token, count);
+    const Candidates candidates(logits, token, Dealt::over_the_warp(count));
     const int listed =
         count <= Candidates::kHeld * kLanes ? shortlist(candidates, top_k, list) : count;
     if (listed <= kLanes) {

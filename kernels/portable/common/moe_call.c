@@ -30,8 +30,9 @@ bool aw_router_reads_x(const aw_problem *problem) {
     return !problem->router.has_own_x && !aw_has_wide_router(problem);
 }
 
-bool aw_blocks_can_route(const aw_problem *problem) {
-    return problem->router.scoring.plain && aw_router_reads_x(problem) &&
+bool aw_blocks_can_route(const aw_problem *problem, bool biased) {
+    const aw_scoring *scoring = &problem->router.scoring;
+    return (biased ? scoring->plain_after_bias : scoring->plain) && aw_router_reads_x(problem) &&
            !problem->routed.gating.weight_on_input;
 }
 
@@ -45,8 +46,10 @@ int64_t aw_dense_counters(const aw_problem *problem, int tile_rows) {
     return 1 + AW_MAX_N_SLICES + aw_ceil_div(problem->tokens, tile_rows);
 }
 
-static int64_t counter_count(const aw_problem *problem, int tile_rows) {
-    return 2 * aw_dense_counters(problem, tile_rows) + aw_most_tiles(problem, tile_rows);
+static int64_t counter_count(const aw_problem *problem, aw_moe_cuts cuts) {
+    const int64_t passes = aw_ceil_div(problem->hidden, cuts.pass_columns);
+    return (1 + passes) * aw_dense_counters(problem, cuts.tile_rows) +
+           aw_most_tiles(problem, cuts.tile_rows);
 }
 
 static int64_t sort_blocks(const aw_problem *problem) {
@@ -108,14 +111,14 @@ static layout lay_out_decode(const aw_problem *problem, aw_mending mending) {
     return at;
 }
 
-static layout lay_out(const aw_problem *problem, int tile_rows) {
+static layout lay_out(const aw_problem *problem, aw_moe_cuts cuts) {
     const int64_t element = aw_dtype_bytes(problem->dtype);
     const int64_t routes = route_count(problem);
     const int64_t shared_rows = problem->shared_width > 0 ? problem->tokens : 0;
     layout at = {0};
     at.shared_outputs = aw_reserve(&at.bytes, aw_max(shared_rows, waiting_rows(problem)) *
                                                   padded(problem->hidden) * element);
-    at.outputs = aw_reserve(&at.bytes, routes * padded(problem->hidden) * element);
+    at.outputs = aw_reserve(&at.bytes, routes * padded(cuts.pass_columns) * element);
     at.activations = aw_reserve(&at.bytes, routes * padded(problem->width) * element);
     at.shared_activations = aw_shared_runs_first(problem) ? at.outputs : at.bytes;
     aw_reserve(&at.bytes,
@@ -129,15 +132,16 @@ static layout lay_out(const aw_problem *problem, int tile_rows) {
         reserve_routes(&at, problem);
     }
     at.route_of_row = aw_reserve(&at.bytes, routes * 4);
-    at.runs = aw_reserve(&at.bytes, aw_most_tiles(problem, tile_rows) * (int64_t)sizeof(aw_run));
+    at.runs =
+        aw_reserve(&at.bytes, aw_most_tiles(problem, cuts.tile_rows) * (int64_t)sizeof(aw_run));
     at.tile_count = aw_reserve(&at.bytes, 4);
     at.histograms = aw_reserve(&at.bytes, sort_blocks(problem) * problem->experts * 4);
-    at.counters = aw_reserve(&at.bytes, counter_count(problem, tile_rows) * 4);
+    at.counters = aw_reserve(&at.bytes, counter_count(problem, cuts) * 4);
     return at;
 }
 
-int64_t aw_moe_workspace(const aw_problem *problem, int tile_rows) {
-    return lay_out(problem, tile_rows).bytes;
+int64_t aw_moe_workspace(const aw_problem *problem, aw_moe_cuts cuts) {
+    return lay_out(problem, cuts).bytes;
 }
 
 int64_t aw_decode_workspace(const aw_problem *problem, aw_mending mending) {
@@ -185,12 +189,12 @@ aw_moe_call aw_decode_begin(aw_gpu *gpu, const aw_problem *problem, aw_mending m
     return call;
 }
 
-aw_moe_call aw_moe_begin(aw_gpu *gpu, const aw_problem *problem, int tile_rows, void *workspace,
+aw_moe_call aw_moe_begin(aw_gpu *gpu, const aw_problem *problem, aw_moe_cuts cuts, void *workspace,
                          aw_stream stream) {
-    const layout at = lay_out(problem, tile_rows);
+    const layout at = lay_out(problem, cuts);
     char *base = workspace;
     aw_moe_call call = begin(gpu, problem, at, base, stream);
-    call.outputs = aw_dense_view(base + at.outputs, problem->dtype, padded(problem->hidden));
+    call.outputs = aw_dense_view(base + at.outputs, problem->dtype, padded(cuts.pass_columns));
     if (problem->shared_width > 0) {
         call.shared_outputs =
             aw_dense_view(base + at.shared_outputs, problem->dtype, padded(problem->hidden));
@@ -198,9 +202,9 @@ aw_moe_call aw_moe_begin(aw_gpu *gpu, const aw_problem *problem, int tile_rows, 
     call.plan = (aw_tile_plan){.route_of_row = (int32_t *)(base + at.route_of_row),
                                .runs = (aw_run *)(base + at.runs),
                                .tile_count = (int32_t *)(base + at.tile_count),
-                               .tile_rows = tile_rows};
+                               .tile_rows = cuts.tile_rows};
     call.sort_blocks = (int32_t)sort_blocks(problem);
-    call.counter_count = (int32_t)counter_count(problem, tile_rows);
+    call.counter_count = (int32_t)counter_count(problem, cuts);
     call.histograms = (int32_t *)(base + at.histograms);
     call.counters = (int32_t *)(base + at.counters);
     return call;

@@ -38,8 +38,9 @@ bool aw_has_wide_router(const aw_problem *problem);
 /* Whether it reads x as it is, and so can share a launch with others that do. */
 bool aw_router_reads_x(const aw_problem *problem);
 
-/* Whether each block of a decode kernel can route for itself, which spares a launch. */
-bool aw_blocks_can_route(const aw_problem *problem);
+/* Whether each block of a decode kernel can route for itself, which spares a launch. `biased`
+ * says that the router's product would add the logits' bias. */
+bool aw_blocks_can_route(const aw_problem *problem, bool biased);
 
 /* The most token tiles that the routes can make. */
 int64_t aw_most_tiles(const aw_problem *problem, int tile_rows);
@@ -52,8 +53,15 @@ int64_t aw_dense_counters(const aw_problem *problem, int tile_rows);
  * where theirs will. The workspace would otherwise pass its bound, and the call be cut in two. */
 bool aw_shared_runs_first(const aw_problem *problem);
 
-int64_t aw_moe_workspace(const aw_problem *problem, int tile_rows);
-aw_moe_call aw_moe_begin(aw_gpu *gpu, const aw_problem *problem, int tile_rows, void *workspace,
+/* How a kernel that sorts cuts its work. The routes' outputs have room for one pass's columns of
+ * y. Each pass but the first has a set of aw_dense_counters of its own, after all the others. */
+typedef struct aw_moe_cuts {
+    int tile_rows;
+    int64_t pass_columns;
+} aw_moe_cuts;
+
+int64_t aw_moe_workspace(const aw_problem *problem, aw_moe_cuts cuts);
+aw_moe_call aw_moe_begin(aw_gpu *gpu, const aw_problem *problem, aw_moe_cuts cuts, void *workspace,
                          aw_stream stream);
 
 /* Where a call mends an overflow of fp16: in aw_moe_end, or in its own down product. */

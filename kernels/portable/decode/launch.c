@@ -88,7 +88,7 @@ static aw_status launch_gate_up(const aw_moe_call *call) {
         .up_scales = up.scales,
         .gating = problem->routed.gating};
     args.first_expert.up = aw_batch_of(up, 0).first;
-    if (problem->op == AW_OP_MOE && aw_blocks_can_route(problem)) {
+    if (problem->op == AW_OP_MOE && aw_blocks_can_route(problem, false)) {
         args.logits = call->logits;
         args.ids_copy = aw_view_of(&problem->ids);
         args.weights_copy = aw_view_of(&problem->weights);
@@ -171,7 +171,7 @@ static aw_status launch_unrouted(const aw_moe_call *call) {
     if (!apart || problem->shared_width > 0) {
         AW_TRY(launch_dense(call, !apart));
     }
-    return aw_blocks_can_route(problem) ? AW_OK : aw_moe_route(call);
+    return aw_blocks_can_route(problem, false) ? AW_OK : aw_moe_route(call);
 }
 
 static aw_status decode_launch(void *gpu, const aw_problem *problem, void *workspace,

@@ -4,7 +4,7 @@
 
 #include "common/args.h"
 
-#define AW_ENTRIES_route(X) AW_PER_TYPE(X, route, route)
+#define AW_ENTRIES_route(X) AW_PER_TYPE(X, route, route) AW_PER_TYPE(X, route, any_route)
 
 typedef struct aw_route_args {
     aw_view logits;   /* [tokens, global_experts] */

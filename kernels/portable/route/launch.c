@@ -19,7 +19,8 @@ aw_status aw_moe_route(const aw_moe_call *call) {
         args.hidden = (int32_t)problem->hidden;
     }
     const int warps = AW_BLOCK_THREADS / aw_gpu_props(call->gpu)->warp_lanes;
-    const aw_launch launch = {.entry = aw_typed_entry(AW_ENTRY_route_bf16, problem->dtype),
+    const aw_entry entry = args.scoring.plain ? AW_ENTRY_route_bf16 : AW_ENTRY_any_route_bf16;
+    const aw_launch launch = {.entry = aw_typed_entry(entry, problem->dtype),
                               .blocks = aw_ceil_div(problem->tokens, warps),
                               .threads = AW_BLOCK_THREADS,
                               .pdl = true};

@@ -53,13 +53,6 @@ def run_python(code: str) -> None:
     assert result.returncode == 0, result.stderr
 
 
-@pytest.fixture
-def gpu(why_no_gpu: str | None) -> torch.device:
-    if why_no_gpu:
-        pytest.skip(why_no_gpu)
-    return torch.device("cuda:0")
-
-
 @pytest.fixture(autouse=True)
 def fresh_compiler() -> None:
     if "torch._dynamo" in sys.modules:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
@@ -218,3 +219,38 @@ def test_moe(
     with torch.set_grad_enabled(d.draw(st.booleans())):
         for _ in range(2):  # the second call finds its weights constant
             assert_near(block(x), expected.view(x.shape))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "form", "hidden", "shared_width"),
+    [
+        (torch.bfloat16, None, 7168, 128),
+        (torch.float16, None, 4104, 0),
+        (torch.float16, "fp8", 4224, 128),
+        (torch.bfloat16, "int4", 7168, 256),
+    ],
+)
+def test_a_block_whose_outputs_exceed_the_workspace(
+    gpu: torch.device, dtype: torch.dtype, form: str | None, hidden: int, shared_width: int
+) -> None:
+    """Hopper then takes y's columns in passes, which parts of the batch do not need."""
+    tokens, count, width = 16384, 16, 128
+    torch.manual_seed(0)
+
+    def weight(*shape: int) -> torch.Tensor:
+        return (torch.randn(shape, device=gpu) / shape[-1] ** 0.5).to(dtype)
+
+    def whole(*shape: int) -> torch.Tensor:  # so that the logits are exact in any order
+        return torch.randint(-1, 2, shape, device=gpu).to(dtype)
+
+    shapes = {"gate": (shared_width, hidden), "up": (shared_width, hidden)}
+    shapes["down"] = hidden, shared_width
+    shared = {f"shared_{name}_proj": weight(*s) for name, s in shapes.items() if shared_width}
+    routed = [weight(count, 2 * width, hidden), weight(count, hidden, width)]
+    routed = [w if form is None else anywarp.quantize(w, form) for w in routed]
+    mlp = anywarp.Mlp(w2_bias=weight(count, hidden) * 16)
+    block = anywarp.MoE(whole(count, hidden) / 64, *routed, 8, mlp=mlp, **shared)
+    x = whole(tokens, hidden)
+    expected = torch.cat([block(part) for part in x.split(2048)]).float()
+    errors = (block(x) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() <= tensors.TOLERANCES[dtype]
