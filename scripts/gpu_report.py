@@ -178,6 +178,9 @@ def judge_c(name: str, runs: Sequence[tuple[int | None, Path]]) -> Outcome:
         "tests": total(r"^\[  PASSED  \] (\d+) test"),
         "cases": total(r"(\d+) cases passed") + total(r"^anywarp ran (\d+) calls"),
     }
+    for own_code, own in runs:
+        if "No GPU:" in text_of(own):  # which a run takes for a reason to skip
+            return failure(name, own_code, own)
     if code != 0 or not any(counts.values()):
         return failure(name, code, log)
     summary = ", ".join(f"{count} {unit}" for unit, count in counts.items() if count)

@@ -60,7 +60,8 @@ static int64_t most_gate_up_tiles(const aw_problem *problem) {
 }
 
 /* Where a long K leaves some warps without a last stage, one block keeps too few bytes in flight. A
- * second on each SM gains more than down loses by starting late. */
+ * second on each SM gains more than down loses, which then cannot start beside them. The pacing
+ * stays that of one. */
 static int64_t gate_up_blocks(const aw_device_props *props, const aw_problem *problem) {
     const int step = AW_STREAM_WARPS * AW_STREAM_CHUNKS * AW_CHUNK_COLUMNS;
     const int64_t tiles = most_gate_up_tiles(problem);

@@ -60,7 +60,8 @@ struct WideToken {
             const int id = expert(slot);
             if (id >= 0) {
                 const aw_stream_product &shape = args.products[own];
-                const int width = shape.chunks * AW_STREAM_CHUNK_COLUMNS(shape.dtype);
+                const int width =
+                    shape.chunks * AW_STREAM_CHUNK_COLUMNS(shape.dtype) - shape.absent_columns;
                 const float *inputs = wide_row(args, own, row(slot));
                 const float dot = row_dot(args.downs[own], id, column, 0, width,
                                           [=](int i) { return __ldcg(inputs + i); });

@@ -224,7 +224,7 @@ template <typename Pipeline> __device__ void stream_any_down(const aw_stream_arg
 #define AW_REGISTERS(count) __launch_bounds__(65536 / (count) / 128 * 128, 1)
 #endif
 
-// An SM holds a block of the running kernel and one of the next, so down's warps and another
+// An SM mostly holds a block of the running kernel and one of the next, so down's warps and another
 // kernel's 8 must fit its registers together. The router leaves room for two blocks of gate-up: if
 // it did not, the scheduler would pass over its SMs and put two on others, where down then cannot
 // start.

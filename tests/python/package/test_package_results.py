@@ -251,6 +251,13 @@ def test_a_block_whose_outputs_exceed_the_workspace(
     mlp = anywarp.Mlp(w2_bias=weight(count, hidden) * 16)
     block = anywarp.MoE(whole(count, hidden) / 64, *routed, 8, mlp=mlp, **shared)
     x = whole(tokens, hidden)
-    expected = torch.cat([block(part) for part in x.split(2048)]).float()
-    errors = (block(x) - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.max() <= tensors.TOLERANCES[dtype]
+    routes = torch.rand(tokens, count, device=gpu).topk(8)
+
+    def in_place(x: torch.Tensor, *routes: torch.Tensor) -> torch.Tensor:
+        return anywarp.fused_experts(x.clone(), *routed, *routes, inplace=True, mlp=mlp)
+
+    for call, inputs in ((block, [x]), (in_place, [x, *routes])):
+        parts = zip(*(tensor.split(2048) for tensor in inputs))
+        expected = torch.cat([call(*part) for part in parts]).float()
+        errors = (call(*inputs) - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() <= tensors.TOLERANCES[dtype]

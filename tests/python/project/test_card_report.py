@@ -141,8 +141,9 @@ def test_a_program_that_fails_or_tests_nothing_leaves_no_report(tree: Tree) -> N
     tree.assert_refused("failed: conformance_test, allreduce_test, stress_test, pytest\n")
 
 
-def test_one_failing_kernel_fails_its_program(tree: Tree) -> None:
-    tree.program("conformance_test", KERNELS_PASS.replace("exit 77", "exit 1"))
+@pytest.mark.parametrize("end", ["exit 1", "echo 'No GPU: out of memory'; exit 77"])
+def test_one_run_that_fails_or_misses_the_card_fails_its_program(tree: Tree, end: str) -> None:
+    tree.program("conformance_test", KERNELS_PASS.replace("exit 77", end))
     tree.assert_refused("failed: conformance_test\n")
 
 
