@@ -87,9 +87,10 @@ static aw_status draw_fp4(random_state *random, const aw_tensor *row_tiles, floa
     }
     from.scales.data = memory;
     from.numbers.data = memory + from.scales.bytes;
-    draw_bytes(random, memory, from.scales.bytes + from.numbers.bytes);
+    draw_bytes(random, from.numbers.data, from.numbers.bytes);
     for (int64_t i = 0; i < from.scales.bytes; i++) {
-        memory[i] = (uint8_t)(nv ? 0x30 + memory[i] % 2 * 8 : 126 + ilogbf(scale) + memory[i] % 2);
+        const int64_t larger = random_below(random, 2);
+        memory[i] = (uint8_t)(nv ? 0x30 + 8 * larger : 126 + ilogbf(scale) + larger);
     }
     const aw_status status = aw_fp4_pack(&from);
     free(memory);

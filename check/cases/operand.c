@@ -24,7 +24,7 @@ static void swap(int *a, int *b) {
 }
 
 static void set_strides(aw_tensor *view, layout arrangement, int far_dimension) {
-    const int64_t per_16_bytes = 16 / aw_dtype_bytes(view->dtype);
+    const int64_t per_16_bytes = 16 / aw_max(aw_dtype_bytes(view->dtype), 1);
     const int last = view->rank - 1;
     int order[AW_MAX_RANK] = {0, 1, 2}; /* in memory, outermost first */
     if (arrangement == LAYOUT_INTERLEAVED && view->rank == 3) {

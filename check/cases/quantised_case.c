@@ -54,5 +54,7 @@ aw_tensor scales_tensor(const test_case *spec, role scales, aw_tensor weights) {
 aw_tensor host_matrix(aw_dtype dtype, int64_t rows, int64_t columns) {
     const int64_t bytes = AW_IS_PACKED(dtype) ? aw_packed_bytes(dtype, rows, columns)
                                               : rows * columns * aw_dtype_bytes(dtype);
-    return aw_matrix(allocate_or_stop(bytes), bytes, dtype, rows, columns);
+    aw_tensor matrix = aw_matrix(NULL, bytes, dtype, rows, columns);
+    matrix.data = allocate_or_stop(bytes);
+    return matrix;
 }

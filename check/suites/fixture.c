@@ -25,6 +25,9 @@ static void quantise(fixture *self, test_case *spec) {
             *each[i] = i == kept ? format : other;
         }
     }
+    if (AW_IS_FP4(format) && !fixture_accepts(self, spec)) { /* Hopper's kernels want bf16 */
+        spec->dtype = AW_BF16;
+    }
     q->scale_dtype = float_types[random_below(random, COUNT_OF(float_types))];
     q->scaled_apart = random_below(random, 2);
     for (role each = ROLE_GATE_UP_SCALES; each <= ROLE_W_SCALES; each++) {

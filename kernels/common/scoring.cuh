@@ -167,7 +167,7 @@ struct GroupLanes {
         }
         const unsigned order = group < scoring.groups ? order_of(rank_of(key, 0)) : 0U;
         int above = 0;
-#pragma unroll 4
+#pragma unroll 1
         for (int mask = lanes; mask < kLanes; mask += lanes) {
             const unsigned theirs = shuffle_xor(order, mask);
             above += theirs > order || (theirs == order && (lane_index() ^ mask) < lane_index());

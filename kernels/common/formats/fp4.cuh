@@ -30,36 +30,35 @@ __device__ inline float global_scale(const Quantised &matrix, unsigned row, uint
                : 1.0F;
 }
 
+// Half a unit, since NVFP4 has a scale for each.
 struct Fp4Piece {
-    static constexpr int kColumns = AW_UNIT_COLUMNS;
-    uint4 numbers;
-    unsigned word;
-    float global;
-    int dtype, first_byte; // of the word, which serves other units too
+    static constexpr int kColumns = AW_UNIT_COLUMNS / 2;
+    uint4 numbers; // in the low byte of each 16 bits
+    float scale;
 
     __device__ static bool takes(int dtype) { return AW_IS_FP4(dtype); }
 
-    __device__ static Fp4Piece load(const Quantised &matrix, int row, uint64_t piece) {
-        const int unit = static_cast<int>(piece % kRecordUnits);
-        return {load_16_bytes(Fp4Records::unit_of(matrix, row, piece)),
-                load_as<unsigned>(Fp4Records::word_of(matrix, row, piece)),
-                global_scale(matrix, row, piece), matrix.dtype,
-                matrix.dtype == AW_NVFP4 ? unit % 2 * 2 : unit};
+    __device__ static float scale_of(const Quantised &matrix, int row, uint64_t piece) {
+        const unsigned block = piece % (2 * kRecordUnits) >> (matrix.dtype == AW_MXFP4);
+        const char *from = Fp4Records::record_of(matrix, row, piece / 2) +
+                           AW_SCALE_OFFSET(row % AW_ROW_TILE, block);
+        return kFp4Shortfall * block_scale(matrix.dtype, load_as<uint8_t>(from)) *
+               global_scale(matrix, row, piece / 2);
     }
 
-    // Of 16 columns.
-    __device__ float factor(int half) const {
-        return kFp4Shortfall *
-               block_scale(dtype, word >> 8 * (first_byte + (dtype == AW_NVFP4 ? half : 0)));
+    __device__ static Fp4Piece load(const Quantised &matrix, int row, uint64_t piece) {
+        const uint4 unit = load_16_bytes(Fp4Records::unit_of(matrix, row, piece / 2));
+        const unsigned shift = piece % 2 * 8;
+        return {make_uint4(unit.x >> shift, unit.y >> shift, unit.z >> shift, unit.w >> shift),
+                scale_of(matrix, row, piece)};
     }
 
     __device__ float number(int column) const {
         const unsigned words[] = {numbers.x, numbers.y, numbers.z, numbers.w};
-        return fp4_number(words[column % 8 / 2] >> (column % 2 * 16 + column / 8 * 4)) *
-               factor(column / 16);
+        return fp4_number(words[column % 8 / 2] >> (column % 2 * 16 + column / 8 * 4));
     }
 
-    __device__ float add_scaled(float dot, float sum) const { return fmaf(dot, global, sum); }
+    __device__ float add_scaled(float dot, float sum) const { return fmaf(dot, scale, sum); }
 };
 
 } // namespace aw

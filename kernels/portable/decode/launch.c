@@ -104,12 +104,12 @@ static int64_t feature_sets(const aw_problem *problem) {
     return aw_ceil_div(problem->hidden, AW_DOWN_FEATURES);
 }
 
-/* The weights in a lane's load of sixteen bytes. */
+/* The weights that a lane takes at a time. */
 static int64_t piece_columns(aw_dtype weights) {
-    if (AW_IS_PACKED(weights)) {
+    if (AW_IS_INT4(weights)) {
         return AW_UNIT_COLUMNS;
     }
-    return weights == AW_F8_E4M3 ? 16 : (weights == AW_F32 ? 4 : 8);
+    return AW_IS_QUANTISED(weights) ? 16 : (weights == AW_F32 ? 4 : 8);
 }
 
 static bool has_whole_pieces(aw_view weights, int64_t columns) {

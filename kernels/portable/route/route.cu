@@ -6,8 +6,9 @@
 namespace aw {
 
 // T is the type of x, which only the gate logit reads. Any router but a plain one needs more
-// registers, and so has entry points of its own.
-template <typename T, bool kAny = false> __device__ void route(const aw_route_args &args) {
+// registers, and so has entry points of its own. clang would find that code too long to inline.
+template <typename T, bool kAny = false>
+__device__ inline __attribute__((always_inline)) void route(const aw_route_args &args) {
     pdl_wait();
     pdl_launch_dependents();
     const aw_routes &routes = args.routes;
@@ -34,7 +35,10 @@ template <typename T, bool kAny = false> __device__ void route(const aw_route_ar
     }
 }
 
-template <typename T> __device__ void any_route(const aw_route_args &args) { route<T, true>(args); }
+template <typename T>
+__device__ inline __attribute__((always_inline)) void any_route(const aw_route_args &args) {
+    route<T, true>(args);
+}
 
 } // namespace aw
 
