@@ -25,7 +25,9 @@ static void quantise(fixture *self, test_case *spec) {
             *each[i] = i == kept ? format : other;
         }
     }
-    if (AW_IS_FP4(format) && !fixture_accepts(self, spec)) { /* Hopper's kernels want bf16 */
+    const bool fp4 = AW_IS_FP4(q->first) || AW_IS_FP4(q->down) || AW_IS_FP4(q->shared_first) ||
+                     AW_IS_FP4(q->shared_down);
+    if (fp4 && !fixture_accepts(self, spec)) { /* Hopper's kernels want bf16 */
         spec->dtype = AW_BF16;
     }
     q->scale_dtype = float_types[random_below(random, COUNT_OF(float_types))];
