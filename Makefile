@@ -45,7 +45,8 @@ ctest:
 
 test: ctest
 	@scripts/setup build test
-	ANYWARP_BIN="$(abspath $(BUILD))/anywarp" "$(VENV)/bin/python" -m pytest -q tests/python
+	ANYWARP_BIN="$(abspath $(BUILD))/anywarp" "$(VENV)/bin/python" -m pytest -q tests/python \
+	    --numprocesses 2 --dist loadfile
 	@"$(VENV)/bin/python" scripts/gpu_report.py status
 
 # With PREBUILT, it installs and builds nothing, and takes the packages that PYTHON has.

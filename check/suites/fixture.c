@@ -227,7 +227,10 @@ bool fixture_run(fixture *self, const fixture_test *test, aw_op op, uint64_t tes
     if (!(test->weights == IN_TYPE_OF_X ? find_dtypes(self, AW_DTYPE_NONE) : find_formats(self))) {
         return takes_a_plain_case(self);
     }
-    for (int64_t i = 0; i < (test->weights == IN_EVERY_FORMAT ? self->format_count : 1); i++) {
+    const int64_t count = test->weights == IN_EVERY_FORMAT ? self->format_count : 1;
+    /* A quick run gives a test every second format, and its neighbour the others. */
+    const int64_t step = self->quick && count > 1 ? 2 : 1;
+    for (int64_t i = (int64_t)(test_number + (op == AW_OP_MOE)) % step; i < count; i += step) {
         self->format = test->weights > IN_SOME_FORMAT ? self->formats[i] : AW_DTYPE_NONE;
         if (test->weights != IN_FP8 || aw_format_of(self->format)->numbers == AW_F8_E4M3) {
             test->run(self);
