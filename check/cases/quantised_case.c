@@ -2,6 +2,8 @@
 
 #include "stop.h"
 
+#include "util/weight_format.h"
+
 #include "core/elements.h"
 #include "core/sizes.h"
 
@@ -52,9 +54,7 @@ aw_tensor scales_tensor(const test_case *spec, role scales, aw_tensor weights) {
 }
 
 aw_tensor host_matrix(aw_dtype dtype, int64_t rows, int64_t columns) {
-    const int64_t bytes = AW_IS_PACKED(dtype) ? aw_packed_bytes(dtype, rows, columns)
-                                              : rows * columns * aw_dtype_bytes(dtype);
-    aw_tensor matrix = aw_matrix(NULL, bytes, dtype, rows, columns);
-    matrix.data = allocate_or_stop(bytes);
+    aw_tensor matrix = weight_tensor(dtype, 0, rows, columns);
+    matrix.data = allocate_or_stop(matrix.bytes);
     return matrix;
 }
