@@ -198,7 +198,7 @@ def main() -> int:
     device = choose_device(options.device)
     makers: Makers = {OURS: partial(Block.on_anywarp, anywarp=import_anywarp(options.library))}
     if device.type == "cuda" and not options.no_peers and importlib.util.find_spec("vllm"):
-        from served_vllm import VllmBlock
+        from stock.served_block import VllmBlock
 
         makers["vllm"] = VllmBlock
     try:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +15,8 @@ AMPLE_FLOPS = {"cuda": 1e12, "cpu": 1e9}
 MOST_CALLS = 64
 MOST_LINEAR_CALLS = 256
 MOST_SETS = 64
+FOUR_BIT_GROUPS = {"int4-g128": 128, "int4-g64": 64, "int4-g32": 32, "mxfp4": 32, "nvfp4": 16}
+INT4_RMS, FP4_RMS = 4.6, 2.9  # of random numbers, in int4 less their zero point
 
 
 class Shape(NamedTuple):
@@ -32,6 +35,38 @@ class Matrix(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.n},{self.k}"
+
+
+class Stored(NamedTuple):
+    """A stack of 4-bit matrices as a checkpoint has it. int4 is symmetric GPTQ."""
+
+    numbers: torch.Tensor
+    scales: torch.Tensor
+    global_scales: torch.Tensor | None = None
+
+
+def four_bit_stack(
+    format: str, count: int, shape: Matrix, dtype: torch.dtype, device: torch.device
+) -> Stored:
+    """Random bytes, under scales that keep a product as large as its input."""
+
+    def random_bytes(low: int, high: int, *size: int) -> torch.Tensor:
+        return torch.randint(low, high, (count, *size), dtype=torch.uint8, device=device)
+
+    def about_one(*size: int) -> torch.Tensor:
+        return 0.5 + torch.rand((count, *size), device=device)
+
+    n, k = shape
+    groups = math.ceil(k / FOUR_BIT_GROUPS[format])
+    if format.startswith("int4"):
+        words = random_bytes(0, 256, k // 8, 4 * n).view(torch.int32)
+        return Stored(words, (about_one(groups, n) / (INT4_RMS * k**0.5)).to(dtype))
+    numbers, scale = random_bytes(0, 256, n, k // 2), 1 / (FP4_RMS * k**0.5)
+    if format == "mxfp4":
+        exponent = 127 + round(math.log2(scale))
+        return Stored(numbers, random_bytes(exponent - 1, exponent + 2, n, groups))
+    scales = (256 * about_one(n, groups)).to(torch.float8_e4m3fn)
+    return Stored(numbers, scales, about_one() * scale / 256)
 
 
 def linear_calls(
@@ -57,19 +92,28 @@ def linear_calls(
 class Workload:
     """One model's routed experts."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        device: torch.device,
+        make_set: Callable[[], tuple[Any, ...]] | None = None,
+        weight_bytes: float | None = None,
+    ) -> None:
+        """The last two are for weights in another form than `dtype`: a set, and one's size."""
         self._shape = shape
         self._dtype = dtype
         self._device = device
         self._random = torch.Generator(device).manual_seed(1)
-        self._expert_bytes = 3 * shape.hidden * shape.width * dtype.itemsize
-        self._sets = [
-            (
-                self._normal((shape.experts, 2 * shape.width, shape.hidden), shape.hidden**-0.5),
-                self._normal((shape.experts, shape.hidden, shape.width), shape.width**-0.5),
-            )
-            for _ in range(self._count_sets())
-        ]
+        self._expert_bytes = 3 * shape.hidden * shape.width * (weight_bytes or dtype.itemsize)
+        self._sets = [(make_set or self._normal_set)() for _ in range(self._count_sets())]
+
+    def _normal_set(self) -> tuple[torch.Tensor, ...]:
+        hidden, width, experts, _ = self._shape
+        return (
+            self._normal((experts, 2 * width, hidden), hidden**-0.5),
+            self._normal((experts, hidden, width), width**-0.5),
+        )
 
     def _normal(self, size: tuple[int, ...], deviation: float) -> torch.Tensor:
         tensor = torch.empty(size, dtype=self._dtype, device=self._device)
