@@ -13,5 +13,6 @@ bool open_stored_block(const char *folder, int64_t layer, aw_dtype dtype, stored
 
 void close_stored_block(stored_block *block) {
     free(block->tensors.pieces);
+    free(block->tensors.set_of);
     close_checkpoint(&block->model);
 }

@@ -4,7 +4,7 @@
 
 #include "layout.h"
 
-aw_tensor part_in(const block_layout *layout, block_part part, char *weights);
+aw_tensor part_in(const set_layout *set, block_part part, char *weights);
 
 /* The descriptors that a call points to. They must last as long as it does. */
 typedef struct call_rules {
@@ -12,7 +12,10 @@ typedef struct call_rules {
     aw_mlp_desc mlp;
 } call_rules;
 
-/* A call without its tokens and outputs. */
+/* The first set's call, without its tokens and outputs. */
 aw_moe_desc describe_weights(const block_layout *layout, char *weights, call_rules *rules);
+
+/* Gives a call this set's routed experts, in place of those that it has. */
+void take_experts(const set_layout *set, char *weights, aw_moe_desc *call);
 
 #endif

@@ -67,7 +67,7 @@ static bool fits(const search *state, const stored_matrix *stored, const weight_
 
 /* Of the half with this number, among all the experts' gates and ups. */
 static block_slot slot_apart(search *state, int64_t half) {
-    state->found->formats.up_scales_apart = true;
+    state->formats.up_scales_apart = true;
     return (block_slot){half % 2 ? PART_UP_SCALES : PART_GATE_UP_SCALES, half / 2,
                         state->config->shape.experts};
 }

@@ -5,11 +5,11 @@
 
 block_formats formats_of_experts(aw_dtype format, bool shared_too) {
     const aw_dtype shared = shared_too ? format : AW_DTYPE_NONE;
-    return (block_formats){.of = {[PART_GATE_UP] = format,
-                                  [PART_DOWN] = format,
-                                  [PART_SHARED_GATE_PROJ] = shared,
-                                  [PART_SHARED_UP_PROJ] = shared,
-                                  [PART_SHARED_DOWN_PROJ] = shared}};
+    return (block_formats){.sets[0].of = {[PART_GATE_UP] = format,
+                                          [PART_DOWN] = format,
+                                          [PART_SHARED_GATE_PROJ] = shared,
+                                          [PART_SHARED_UP_PROJ] = shared,
+                                          [PART_SHARED_DOWN_PROJ] = shared}};
 }
 
 block_formats published_formats(aw_dtype format) {
@@ -17,19 +17,26 @@ block_formats published_formats(aw_dtype format) {
 }
 
 aw_dtype any_format(const block_formats *formats) {
-    for (int part = 0; part < WEIGHT_PARTS; part++) {
-        if (formats->of[part]) {
-            return formats->of[part];
+    for (int set = 0; set <= formats->further_sets; set++) {
+        for (int part = 0; part < WEIGHT_PARTS; part++) {
+            if (formats->sets[set].of[part]) {
+                return formats->sets[set].of[part];
+            }
         }
     }
     return AW_DTYPE_NONE;
 }
 
 bool check_block_formats(const block_shape *shape, block_formats formats) {
-    return check_format_rows(formats.of[PART_GATE_UP], shape->width) &&
-           check_format_rows(formats.of[PART_DOWN], shape->hidden) &&
-           check_format_rows(formats.of[PART_SHARED_UP_PROJ], shape->shared_width) &&
-           check_format_rows(formats.of[PART_SHARED_DOWN_PROJ], shape->hidden);
+    bool ok = true;
+    for (int set = 0; ok && set <= formats.further_sets; set++) {
+        const aw_dtype *of = formats.sets[set].of;
+        ok = check_format_rows(of[PART_GATE_UP], shape->width) &&
+             check_format_rows(of[PART_DOWN], shape->hidden) &&
+             check_format_rows(of[PART_SHARED_UP_PROJ], shape->shared_width) &&
+             check_format_rows(of[PART_SHARED_DOWN_PROJ], shape->hidden);
+    }
+    return ok;
 }
 
 block_part scales_of(block_part part) {
@@ -42,15 +49,18 @@ block_part scales_of(block_part part) {
     return scales[part];
 }
 
-static void lay_out_matrices(const block_shape *shape, aw_dtype dtype, block_formats formats,
-                             aw_tensor *parts) {
+static void lay_out_matrices(block_layout *layout, const block_formats *formats, int set) {
+    const block_shape *shape = &layout->shape;
+    const set_formats *own = &formats->sets[set];
+    aw_tensor *parts = layout->sets[set].parts;
+    const int64_t experts = layout->sets[set].experts;
     const int64_t hidden = shape->hidden;
     const int64_t shared = shape->shared_width;
     const struct {
         int64_t count, rows, columns;
     } sizes[WEIGHT_PARTS] = {
-        [PART_GATE_UP] = {shape->experts, widening_matrices(shape) * shape->width, hidden},
-        [PART_DOWN] = {shape->experts, hidden, shape->width},
+        [PART_GATE_UP] = {experts, widening_matrices(shape) * shape->width, hidden},
+        [PART_DOWN] = {experts, hidden, shape->width},
         [PART_ROUTER] = {0, shape->experts, hidden},
         [PART_SHARED_GATE_PROJ] = {0, shape->mlp.ungated ? 0 : shared, hidden},
         [PART_SHARED_UP_PROJ] = {0, shared, hidden},
@@ -58,17 +68,17 @@ static void lay_out_matrices(const block_shape *shape, aw_dtype dtype, block_for
         [PART_SHARED_GATE] = {0, shared > 0 && !shape->no_shared_gate, hidden},
     };
     for (int part = 0; part < WEIGHT_PARTS; part++) {
-        if (sizes[part].rows == 0 || sizes[part].columns == 0) {
+        if (sizes[part].rows == 0 || sizes[part].columns == 0 || (set > 0 && !sizes[part].count)) {
             continue;
         }
-        const aw_dtype plain = part == PART_ROUTER && formats.fp32_router ? AW_F32 : dtype;
-        parts[part] = weight_tensor(weight_dtype(formats.of[part], plain), sizes[part].count,
+        const aw_dtype plain = part == PART_ROUTER && formats->fp32_router ? AW_F32 : layout->dtype;
+        parts[part] = weight_tensor(weight_dtype(own->of[part], plain), sizes[part].count,
                                     sizes[part].rows, sizes[part].columns);
-        if (formats.of[part]) {
+        if (own->of[part]) {
             parts[scales_of(part)] = scales_for(&parts[part]);
         }
     }
-    if (formats.up_scales_apart) {
+    if (own->up_scales_apart) {
         aw_tensor half = parts[PART_GATE_UP];
         half.shape[1] = shape->width;
         parts[PART_GATE_UP_SCALES] = parts[PART_UP_SCALES] = scales_for(&half);
@@ -93,11 +103,23 @@ block_layout lay_out_block(const block_shape *shape, aw_dtype dtype, block_forma
     block_layout layout = {.shape = *shape,
                            .dtype = dtype,
                            .element_bytes = aw_dtype_bytes(dtype),
+                           .set_count = 1 + formats.further_sets,
+                           .set_of = formats.further_sets ? formats.set_of : NULL,
                            .transposed = formats.transposed};
-    lay_out_matrices(shape, dtype, formats, layout.parts);
-    lay_out_vectors(shape, layout.parts);
-    for (int part = 0; part < PART_COUNT; part++) {
-        layout.offsets[part] = aw_reserve(&layout.bytes, layout.parts[part].bytes);
+    for (int set = 0; set < layout.set_count; set++) {
+        set_layout *own = &layout.sets[set];
+        own->experts = layout.set_of ? formats.sets[set].experts : shape->experts;
+        lay_out_matrices(&layout, &formats, set);
+        if (set == 0) {
+            lay_out_vectors(shape, own->parts);
+        }
+        if (layout.set_of) {
+            own->parts[PART_EXPERT_MAP] =
+                aw_vector(NULL, shape->experts * aw_dtype_bytes(AW_I32), AW_I32, shape->experts);
+        }
+        for (int part = 0; part < PART_COUNT; part++) {
+            own->offsets[part] = aw_reserve(&layout.bytes, own->parts[part].bytes);
+        }
     }
     return layout;
 }
@@ -111,19 +133,39 @@ bool check_and_lay_out(const block_shape *shape, aw_dtype dtype, block_formats f
     return true;
 }
 
-static int64_t bytes_of_parts(const block_layout *layout, bool routed) {
+void fill_expert_map(const block_layout *layout, int set, int32_t *map) {
+    int32_t count = 0;
+    for (int64_t expert = 0; expert < layout->shape.experts; expert++) {
+        map[expert] = layout->set_of[expert] == set ? count++ : -1;
+    }
+}
+
+static int64_t bytes_of_parts(const set_layout *set, bool routed) {
     int64_t bytes = 0;
     for (int part = 0; part < PART_COUNT; part++) {
-        bytes += is_routed(layout, part) == routed ? layout->parts[part].bytes : 0;
+        bytes += is_routed(set, part) == routed ? set->parts[part].bytes : 0;
     }
     return bytes;
 }
 
-int64_t expert_bytes(const block_layout *layout) {
-    return bytes_of_parts(layout, true) / layout->shape.experts;
+static int64_t bytes_of_all_sets(const block_layout *layout, bool routed) {
+    int64_t bytes = 0;
+    for (int set = 0; set < layout->set_count; set++) {
+        bytes += bytes_of_parts(&layout->sets[set], routed);
+    }
+    return bytes;
 }
 
-int64_t common_bytes(const block_layout *layout) { return bytes_of_parts(layout, false); }
+int64_t bytes_of_expert(const block_layout *layout, int64_t expert) {
+    const set_layout *set = &layout->sets[layout->set_of ? layout->set_of[expert] : 0];
+    return bytes_of_parts(set, true) / set->experts;
+}
+
+int64_t expert_bytes(const block_layout *layout) {
+    return bytes_of_all_sets(layout, true) / layout->shape.experts;
+}
+
+int64_t common_bytes(const block_layout *layout) { return bytes_of_all_sets(layout, false); }
 
 double routed_products(const block_shape *shape) {
     const int64_t rows = (widening_matrices(shape) + 1) * shape->top_k * shape->width;

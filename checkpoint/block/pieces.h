@@ -21,11 +21,13 @@ typedef struct block_piece {
     /* Of a whole stack, whose matrices are stored transposed. Gate and up may then alternate. */
     bool transposed, interleaved;
     bool repeated; /* one scale fills the slot */
+    int set;       /* whose part the slot is of */
 } block_piece;
 
 typedef struct block_tensors {
-    block_piece *pieces; /* for the caller to free, even after a failure */
+    block_piece *pieces; /* this and set_of are for the caller to free, even after a failure */
     int64_t count;
+    uint8_t *set_of; /* which the formats point to */
     block_formats formats;
     bool power_scales;      /* as in quantisation */
     bool meant_activations; /* the writer would have them quantised too */

@@ -43,29 +43,6 @@ bool check_floats(const stored_tensor *tensor) {
     return check_type(tensor, stored_dtype(tensor) != AW_DTYPE_NONE, "BF16, F16 or F32");
 }
 
-static const char *format_name(aw_dtype format) {
-    return format ? aw_dtype_name(format) : "not quantised";
-}
-
-bool settle_format(search *state, const stored_tensor *tensor, block_part part, aw_dtype format) {
-    aw_dtype *formats = state->found->formats.of;
-    const block_part leader = part == PART_SHARED_UP_PROJ ? PART_SHARED_GATE_PROJ : part;
-    const stored_tensor **first = &state->first_of[leader];
-    if (*first && formats[leader] != format &&
-        !(AW_IS_INT4(formats[leader]) && AW_IS_INT4(format))) {
-        return FAIL("%s: %s is %s and %s is %s, but mixed formats are not supported among the "
-                    "experts, or between gate and up",
-                    tensor->file->path, (*first)->name, format_name(formats[leader]), tensor->name,
-                    format_name(format));
-    }
-    *first = *first ? *first : tensor;
-    formats[leader] = formats[part] = format;
-    if (AW_IS_INT4(format) && (!state->finest_int4 || format < state->finest_int4)) {
-        state->finest_int4 = format;
-    }
-    return true;
-}
-
 bool begin_quantised(search *state, tensor_name name, const stored_matrix *stored) {
     static const char *const unused[] = {"input_scale",        "input_zero_point",   "output_scale",
                                          "output_zero_point",  "activation_scale",   "act_scale",

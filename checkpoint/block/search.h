@@ -10,7 +10,8 @@ typedef struct search {
     block_names names;
     const block_config *config;
     block_tensors *found;
-    const stored_tensor *first_of[WEIGHT_PARTS]; /* whose format the rest of the part must have */
+    set_formats formats; /* of the shared expert, and of the routed one or stack being read */
+    const stored_tensor *gate_of[WEIGHT_PARTS]; /* whose format its up must have */
     aw_dtype finest_int4;
     const stored_tensor *last_int4[WEIGHT_PARTS][2]; /* without zero points, and with them */
 } search;
@@ -36,8 +37,14 @@ static inline void add_piece(search *state, block_piece piece) {
     state->found->pieces[state->found->count++] = piece;
 }
 
-/* Notes the format of one of the part's matrices, which the others must share. */
+/* Notes a matrix's format, which gate and up must share. */
 bool settle_format(search *state, const stored_tensor *tensor, block_part part, aw_dtype format);
+
+/* Puts the expert whose pieces begin at this one in the set of its formats. */
+bool end_expert(search *state, int64_t expert, int64_t first_piece);
+
+/* After the last matrix: settles each set's formats, and the slots of its pieces. */
+bool settle_sets(search *state);
 
 /* A quantised matrix, or a stack of them. */
 typedef struct stored_matrix {

@@ -125,6 +125,7 @@ static bool want_single_experts(search *state) {
     const int64_t widening = widening_matrices(shape);
     bool ok = true;
     for (int64_t expert = 0; ok && expert < shape->experts; expert++) {
+        const int64_t first_piece = state->found->count;
         for (int64_t i = 0; ok && i < widening; i++) {
             ok = want(state, expert_matrix(state, expert, own[2 - widening + i]),
                       matrix(shape->width, shape->hidden),
@@ -132,7 +133,8 @@ static bool want_single_experts(search *state) {
         }
         ok = ok &&
              want(state, expert_matrix(state, expert, own[2]), matrix(shape->hidden, shape->width),
-                  (block_slot){PART_DOWN, expert, shape->experts});
+                  (block_slot){PART_DOWN, expert, shape->experts}) &&
+             end_expert(state, expert, first_piece);
     }
     return ok;
 }
@@ -213,23 +215,20 @@ static bool want_block(search *state) {
            want_whole(state, storage->shared_down_proj, matrix(hidden, shape->shared_width),
                       PART_SHARED_DOWN_PROJ) &&
            want_whole(state, storage->shared_gate, matrix(1, hidden), PART_SHARED_GATE) &&
-           want_vectors(state) && check_exactly_those(&state->names);
+           want_vectors(state) && check_exactly_those(&state->names) && settle_sets(state);
 }
 
 bool find_block_tensors(checkpoint *model, const block_config *config, block_tensors *found) {
     const size_t most_pieces = (size_t)(6 * config->shape.experts + PART_COUNT);
     *found = (block_tensors){.pieces = calloc(most_pieces, sizeof *found->pieces),
+                             .set_of = calloc((size_t)config->shape.experts, 1),
                              .power_scales = config->quantised.power_scales};
-    if (!found->pieces) {
+    found->formats.set_of = found->set_of;
+    if (!found->pieces || !found->set_of) {
         return FAIL("not enough memory to list the block's tensors");
     }
     search state = {.config = config, .found = found};
     const bool ok = open_block_names(model, config, &state.names) && want_block(&state);
     close_block_names(&state.names);
-    /* With repeated scales the smallest groups hold all others. Hopper's kernels need one size. */
-    for (int part = 0; part < WEIGHT_PARTS; part++) {
-        aw_dtype *format = &found->formats.of[part];
-        *format = AW_IS_INT4(*format) ? state.finest_int4 : *format;
-    }
     return ok;
 }

@@ -24,11 +24,13 @@ static bool test_for_zeros(const stored_tensor *tensor, int64_t index, int64_t c
     return true;
 }
 
-/* Marks in has_zeros the routed experts that have such a matrix. */
+/* Marks in has_zeros the routed experts that have such a matrix, set after set. */
 static bool inspect(const stored_tensor *tensor, const block_piece *piece,
                     const block_layout *layout, bool *has_zeros, zero_matrices *found) {
     const block_slot slot = piece->slot;
-    const int64_t experts = layout->shape.experts;
+    const set_layout *set = &layout->sets[piece->set];
+    const int64_t experts = set->experts;
+    has_zeros += experts_before(layout, piece->set);
     const int rank = tensor->shape.rank; /* 4 for a stack of FP4's blocks */
     const bool stacked = (rank == 3 || (rank == 4 && tensor == piece->fp4.numbers)) &&
                          tensor->shape.size[0] == experts;
@@ -43,7 +45,7 @@ static bool inspect(const stored_tensor *tensor, const block_piece *piece,
         if (!test_for_zeros(tensor, i, count, &zero)) {
             return false;
         }
-        if (is_routed(layout, slot.part)) {
+        if (is_routed(set, slot.part)) {
             has_zeros[stacked ? i * experts / count : slot.index * experts / slot.count] |= zero;
         } else {
             *(slot.part == PART_ROUTER ? &found->router : &found->shared) |= zero;

@@ -101,7 +101,8 @@ static json_t *problem_json(const bench_calls *calls, double speed) {
         {"top_k", json_integer(shape->top_k)},
         {"shared_width", json_integer(calls->op == AW_OP_MOE ? shape->shared_width : 0)},
         {"tokens", json_integer(calls->tokens)},
-        {"format", json_string(aw_dtype_name(calls->weights->layout.parts[PART_GATE_UP].dtype))},
+        {"format",
+         json_string(aw_dtype_name(calls->weights->layout.sets[0].parts[PART_GATE_UP].dtype))},
         {"speed", json_figure(speed)},
         {0},
     };

@@ -39,7 +39,7 @@ static block_formats formats_of(const step_model *model) {
 
 /* Checkpoints that quantise the shared expert do the same to attention. */
 static aw_dtype format_of_kind(const step_model *model, step_kind kind) {
-    return kind == STEP_HEAD ? AW_DTYPE_NONE : formats_of(model).of[PART_SHARED_DOWN_PROJ];
+    return kind == STEP_HEAD ? AW_DTYPE_NONE : formats_of(model).sets[0].of[PART_SHARED_DOWN_PROJ];
 }
 
 bool step_cut_model(const block_shape *block, const dense_shape *dense, step_model *model) {

@@ -37,6 +37,7 @@ aw_experts_desc experts_of(const aw_moe_desc *block) {
                              .down = block->down,
                              .ids = block->ids,
                              .weights = block->weights,
+                             .expert_map = block->expert_map,
                              .y = block->y,
                              .constant_weights = block->constant_weights,
                              .gate_up_scales = block->gate_up_scales,
@@ -64,12 +65,6 @@ aw_moe_desc describe_call(const device_block *block, const block_buffers *buffer
     return call;
 }
 
-aw_status call_block(const device_block *block, const block_buffers *buffers) {
-    call_rules rules;
-    const aw_moe_desc call = describe_call(block, buffers, &rules);
-    return aw_moe(block->context, &call, block->workspace, block->workspace_bytes, block->stream);
-}
-
 bool is_on_host(const device_block *block) {
     return aw_context_props(block->context)->kind == AW_DEVICE_CPU;
 }
@@ -84,7 +79,7 @@ int64_t first_non_finite(const void *values, aw_dtype dtype, int64_t count) {
 }
 
 aw_status fill_random_weights(device_weights weights, int64_t set) {
-    const block_layout *layout = weights.layout;
+    const set_layout *layout = &weights.layout->sets[0];
     for (int part = 0; part < WEIGHT_PARTS; part++) {
         const aw_tensor values = part_in(layout, part, weights.data);
         const aw_tensor scales = aw_needs_scales(values.dtype)

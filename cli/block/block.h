@@ -18,6 +18,7 @@ typedef struct block_buffers {
     char *x, *y;
     char *router_x; /* of a block with a router_input; without it, x stands in */
     int32_t *ids;   /* optional: the routes' ids, and after them their weights in fp32 */
+    char *terms;    /* of a block with several sets, which needs the ids too: see sets.h */
 } block_buffers;
 
 /* A block that is ready to be called. */
@@ -41,11 +42,9 @@ device_weights weights_of(const device_block *block);
 /* The routed experts of a block, with its ids and weights as their routes. */
 aw_experts_desc experts_of(const aw_moe_desc *block);
 
+/* The first set's, as if it were the only one. */
 aw_moe_desc describe_call(const device_block *block, const block_buffers *buffers,
                           call_rules *rules);
-
-/* Enqueues one call on the block's stream, with its workspace. */
-aw_status call_block(const device_block *block, const block_buffers *buffers);
 
 /* Where the CPU is the device, its memory can be read and written directly. */
 bool is_on_host(const device_block *block);
@@ -53,8 +52,9 @@ bool is_on_host(const device_block *block);
 /* The index of the first NaN or infinity among these floats on the host, or -1. */
 int64_t first_non_finite(const void *values, aw_dtype dtype, int64_t count);
 
-/* Seeded values, scaled so that each product keeps the variance of its input. Each set has other
- * values, and all take seeds from FIRST_WEIGHT_SEED on. The layout has no up scales apart. */
+/* Seeded values, scaled so that each product keeps the variance of its input. Each `set` has other
+ * values, and all take seeds from FIRST_WEIGHT_SEED on. The layout has one set of experts,
+ * and no up scales apart. */
 enum { FIRST_WEIGHT_SEED = 1 << 30 };
 aw_status fill_random_weights(device_weights weights, int64_t set);
 

@@ -1,8 +1,10 @@
 #include "check.h"
 
+#include "core/elements.h"
 #include "core/formats.h"
 #include "core/sizes.h"
 #include "mirror.h"
+#include "sets.h"
 #include "util/message.h"
 
 #include <inttypes.h>
@@ -30,18 +32,63 @@ int64_t check_host_bytes(const device_block *block) {
     return is_on_host(block) ? 0 : common_bytes(layout) + experts * expert_bytes(layout);
 }
 
+static void keep_worst(check_report *report, const check_report *other) {
+    report->passed &= other->passed;
+    report->wrong_tokens = aw_max(report->wrong_tokens, other->wrong_tokens);
+    report->relative_rms = fmax(report->relative_rms, other->relative_rms);
+    check_keep_if_worst(report, other->worst[0]);
+}
+
+/* Of every token. */
+static check_report check_sum(const device_block *block, const block_buffers *host) {
+    const block_layout *layout = &block->layout;
+    const void *terms[MOST_EXPERT_SETS];
+    for (int set = 0; set < layout->set_count; set++) {
+        call_rules rules;
+        terms[set] = describe_set(block, host, set, &rules).y.data;
+    }
+    check_report report = {0};
+    for (int64_t token = 0, i = 0; token < block->tokens; token++) {
+        const int64_t wrong_before = report.wrong;
+        for (int64_t column = 0; column < layout->shape.hidden; column++, i++) {
+            double total = 0;
+            double squares = 0;
+            for (int set = 0; set < layout->set_count; set++) {
+                const double term = aw_load_float(terms[set], layout->dtype, i);
+                total += term;
+                squares += term * term;
+            }
+            const bounded sum = {
+                total, tolerance_of_sum(layout->dtype, layout->set_count, total, squares)};
+            check_compare(&report, "y", token, column, aw_load_float(host->y, layout->dtype, i),
+                          bounded_rounded(layout->dtype, sum));
+        }
+        report.wrong_tokens += report.wrong > wrong_before;
+    }
+    report.passed = report.wrong == 0;
+    return report;
+}
+
 static bool compare_with_reference(const device_block *block, block_buffers host,
                                    check_report *report) {
     weight_mirror mirror;
     bool ok = succeeded(mirror_open(weights_of(block), &mirror));
-    if (ok) {
-        host.weights = mirror.host;
-        call_rules rules;
-        const aw_moe_desc call = describe_call(block, &host, &rules);
-        const check_options options = {.max_tokens = sample_count(block),
-                                       .fetch_expert = mirror_fetch_expert,
-                                       .user = &mirror};
-        ok = succeeded(check_moe(&call, &options, report));
+    host.weights = mirror.host;
+    const check_options options = {
+        .max_tokens = sample_count(block), .fetch_expert = mirror_fetch_expert, .user = &mirror};
+    call_rules rules;
+    const aw_moe_desc first = describe_set(block, &host, 0, &rules);
+    ok = ok && succeeded(check_moe(&first, &options, report));
+    for (mirror.set = 1; ok && mirror.set < block->layout.set_count; mirror.set++) {
+        const aw_moe_desc call = describe_set(block, &host, mirror.set, &rules);
+        const aw_experts_desc experts = experts_of(&call);
+        check_report own;
+        ok = succeeded(check_experts(&experts, &options, &own));
+        keep_worst(report, &own);
+    }
+    if (ok && block->layout.set_count > 1) {
+        const check_report sum = check_sum(block, &host);
+        keep_worst(report, &sum);
     }
     mirror_close(&mirror);
     return ok;

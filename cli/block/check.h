@@ -8,8 +8,8 @@
 /* The host memory that the check fills with weights fetched from a GPU. */
 int64_t check_host_bytes(const device_block *block);
 
-/* host has the call's x, router_x, y and ids. Every token must be finite, and a sample of them
- * right. On failure prints why. */
+/* host has the call's x, router_x, y, ids and terms. Every token must be finite, and a sample of
+ * them right. Of several sets, the report has the worst figures. On failure prints why. */
 bool check_block(const device_block *block, const block_buffers *host, check_report *report);
 
 /* The first of a block's tokens with a NaN or an infinity among these host values, or -1. */

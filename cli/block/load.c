@@ -31,12 +31,13 @@ static void advance(progress *load, int64_t bytes) {
 /* Packed and transposed weights are converted a matrix at a time. The rest passes in steps. */
 static int64_t largest_repacked_bytes(const block_layout *layout) {
     int64_t most = 0;
-    for (int part = 0; part < WEIGHT_PARTS; part++) {
-        const aw_tensor *weights = &layout->parts[part];
-        if (aw_format_of(weights->dtype)->packed ||
-            (layout->transposed && is_routed(layout, part))) {
-            most = aw_max(most,
-                          weights->bytes / (is_routed(layout, part) ? layout->shape.experts : 1));
+    for (const set_layout *set = layout->sets; set < layout->sets + layout->set_count; set++) {
+        for (int part = 0; part < WEIGHT_PARTS; part++) {
+            const aw_tensor *weights = &set->parts[part];
+            const bool routed = is_routed(set, part);
+            if (aw_format_of(weights->dtype)->packed || (layout->transposed && routed)) {
+                most = aw_max(most, weights->bytes / (routed ? set->experts : 1));
+            }
         }
     }
     return most;
@@ -53,7 +54,8 @@ int64_t load_host_bytes(const block_layout *layout) {
 /* Without a staging buffer the bytes are read straight into place. */
 static bool load_piece(const block_piece *piece, const device_block *block, void *staging,
                        progress *load) {
-    const aw_tensor part = part_in(&block->layout, piece->slot.part, block->buffers.weights);
+    const aw_tensor part =
+        part_in(&block->layout.sets[piece->set], piece->slot.part, block->buffers.weights);
     for (piece_step step = {0}; next_step(piece, &part, &step);) {
         char *place = (char *)part.data + step.offset;
         if (!read_step(piece, &part, step, staging ? staging : place)) {
@@ -66,6 +68,20 @@ static bool load_piece(const block_piece *piece, const device_block *block, void
         advance(load, step.bytes);
     }
     return true;
+}
+
+static bool load_expert_maps(const device_block *block) {
+    const block_layout *layout = &block->layout;
+    int32_t *map = malloc((size_t)layout->shape.experts * sizeof *map);
+    bool ok = map || FAIL("not enough memory to map the experts");
+    for (int set = 0; ok && layout->set_of && set < layout->set_count; set++) {
+        const aw_tensor part = part_in(&layout->sets[set], PART_EXPERT_MAP, block->buffers.weights);
+        fill_expert_map(layout, set, map);
+        ok =
+            succeeded(aw_copy_to_device(block->context, part.data, map, part.bytes, block->stream));
+    }
+    free(map);
+    return ok;
 }
 
 bool load_weights(block_tensors *tensors, const device_block *block) {
@@ -81,7 +97,7 @@ bool load_weights(block_tensors *tensors, const device_block *block) {
     if (load.total >= LONG_LOAD_BYTES) {
         report(&load);
     }
-    bool ok = true;
+    bool ok = load_expert_maps(block);
     for (int64_t i = 0; ok && i < tensors->count; i++) {
         ok = load_piece(&tensors->pieces[i], block, staging, &load);
     }

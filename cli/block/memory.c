@@ -5,6 +5,7 @@
 #include "host_memory.h"
 #include "internal.h"
 #include "load.h"
+#include "sets.h"
 #include "timing.h"
 #include "util/message.h"
 
@@ -22,8 +23,9 @@ typedef struct memory_needs {
 
 static double token_buffer_bytes(const device_block *block) {
     const block_layout *layout = &block->layout;
+    const int terms = layout->set_count > 1 ? layout->set_count : 0;
     const int64_t per_token =
-        (2 + layout->shape.router_input) * layout->shape.hidden * layout->element_bytes +
+        (2 + terms + layout->shape.router_input) * layout->shape.hidden * layout->element_bytes +
         layout->shape.top_k * (aw_dtype_bytes(AW_I32) + aw_dtype_bytes(AW_F32));
     return (double)block->tokens * (double)per_token;
 }
@@ -85,14 +87,12 @@ bool allocate_block(device_block *block, block_buffers *host) {
     block->buffers.y = allocate(block, activation_bytes(block), &ok);
     block->buffers.router_x = allocate(block, router_x_bytes(block), &ok);
     block->buffers.ids = allocate(block, ids_bytes(block), &ok);
+    block->buffers.terms = allocate(block, terms_bytes(block), &ok);
     if (!ok) {
         return false;
     }
     /* The workspace depends on the buffers' addresses. Nothing has touched their pages yet. */
-    call_rules rules;
-    const aw_moe_desc call = describe_call(block, &block->buffers, &rules);
-    ok = succeeded(aw_moe_workspace_size(block->context, &call, &block->workspace_bytes)) &&
-         check_room(block, &room);
+    ok = succeeded(size_workspace(block, &block->workspace_bytes)) && check_room(block, &room);
     block->workspace = allocate(block, block->workspace_bytes, &ok);
     if (!ok) {
         return false;
@@ -102,13 +102,15 @@ bool allocate_block(device_block *block, block_buffers *host) {
     host->y = malloc((size_t)activation_bytes(block) + 1);
     host->router_x = malloc((size_t)router_x_bytes(block) + 1);
     host->ids = malloc((size_t)ids_bytes(block) + sizeof *host->ids);
-    return (host->x && host->y && host->router_x && host->ids) ||
+    host->terms = malloc((size_t)terms_bytes(block) + 1);
+    return (host->x && host->y && host->router_x && host->ids && host->terms) ||
            too_little(block, "memory", find_needs(block).host, "less than that is free");
 }
 
 void free_block(device_block *block, block_buffers *host) {
     void *const on_device[] = {block->buffers.weights,  block->buffers.x,   block->buffers.y,
-                               block->buffers.router_x, block->buffers.ids, block->workspace};
+                               block->buffers.router_x, block->buffers.ids, block->buffers.terms,
+                               block->workspace};
     for (size_t i = 0; i < sizeof on_device / sizeof *on_device; i++) {
         if (on_device[i]) {
             (void)aw_free(block->context, on_device[i]);
@@ -118,4 +120,5 @@ void free_block(device_block *block, block_buffers *host) {
     free(host->y);
     free(host->router_x);
     free(host->ids);
+    free(host->terms);
 }

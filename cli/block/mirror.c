@@ -14,8 +14,8 @@ static aw_status fetch(const weight_mirror *mirror, int64_t offset, int64_t byte
 }
 
 /* Only the experts' matrices are large enough to wait until the check asks for them. */
-static bool is_fetched_by_expert(const block_layout *layout, block_part part) {
-    return part < MATRIX_PARTS && is_routed(layout, part);
+static bool is_fetched_by_expert(const set_layout *set, block_part part) {
+    return part < MATRIX_PARTS && is_routed(set, part);
 }
 
 aw_status mirror_open(device_weights source, weight_mirror *mirror) {
@@ -33,9 +33,11 @@ aw_status mirror_open(device_weights source, weight_mirror *mirror) {
         return AW_FAIL(AW_OUT_OF_MEMORY, "not enough memory: the check needs %s of address space",
                        format_size((double)layout->bytes).text);
     }
-    for (int part = 0; part < PART_COUNT; part++) {
-        if (!is_fetched_by_expert(layout, part) && layout->parts[part].bytes > 0) {
-            AW_TRY(fetch(mirror, layout->offsets[part], layout->parts[part].bytes));
+    for (const set_layout *set = layout->sets; set < layout->sets + layout->set_count; set++) {
+        for (int part = 0; part < PART_COUNT; part++) {
+            if (!is_fetched_by_expert(set, part) && set->parts[part].bytes > 0) {
+                AW_TRY(fetch(mirror, set->offsets[part], set->parts[part].bytes));
+            }
         }
     }
     return AW_OK;
@@ -50,16 +52,17 @@ void mirror_close(weight_mirror *mirror) {
 
 aw_status mirror_fetch_expert(void *mirror, int64_t expert) {
     const weight_mirror *self = mirror;
-    if (!self->fetched || self->fetched[expert]) {
+    const int64_t place = experts_before(self->source.layout, self->set) + expert;
+    if (!self->fetched || self->fetched[place]) {
         return AW_OK;
     }
-    const block_layout *layout = self->source.layout;
+    const set_layout *set = &self->source.layout->sets[self->set];
     for (int part = 0; part < PART_COUNT; part++) {
-        const int64_t bytes = layout->parts[part].bytes / layout->shape.experts;
-        if (is_fetched_by_expert(layout, part)) {
-            AW_TRY(fetch(self, layout->offsets[part] + expert * bytes, bytes));
+        const int64_t bytes = set->parts[part].bytes / set->experts;
+        if (is_fetched_by_expert(set, part)) {
+            AW_TRY(fetch(self, set->offsets[part] + expert * bytes, bytes));
         }
     }
-    self->fetched[expert] = true;
+    self->fetched[place] = true;
     return AW_OK;
 }

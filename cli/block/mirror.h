@@ -9,7 +9,8 @@
 typedef struct weight_mirror {
     device_weights source;
     char *host;
-    bool *fetched; /* by expert; NULL on the CPU */
+    bool *fetched; /* by expert, set after set; NULL on the CPU */
+    int set;       /* whose experts mirror_fetch_expert is asked for */
 } weight_mirror;
 
 /* Fetches the router, the shared expert and the biases. Close the mirror whatever the result. */

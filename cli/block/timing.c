@@ -3,6 +3,7 @@
 #include "core/sizes.h"
 #include "core/status.h"
 #include "internal.h"
+#include "sets.h"
 #include "timer.h"
 #include "util/message.h"
 
@@ -42,7 +43,7 @@ static aw_status enqueue_calls(void *user, aw_stream stream) {
     const rotation *turns = user;
     for (int call = 0; call < turns->calls; call++) {
         block_buffers buffers = input_at(turns, call % turns->inputs);
-        buffers.ids = NULL;
+        buffers.ids = buffers.terms ? buffers.ids : NULL;
         AW_TRY(call_block(turns->block, &buffers));
     }
     return AW_OK;
@@ -69,8 +70,9 @@ static aw_status choose_inputs(rotation *turns, int most_inputs, int32_t *host_i
     const device_block *block = turns->block;
     const block_layout *layout = &block->layout;
     const int64_t cache_bytes = aw_context_props(block->context)->cache_bytes;
-    int64_t distinct = 0;
     int64_t chosen = 0;
+    int64_t chosen_bytes = 0;
+    timing->cycled_bytes = common_bytes(layout);
     do {
         AW_TRY(route_next_input(turns, host_ids));
         turns->inputs++;
@@ -79,18 +81,20 @@ static aw_status choose_inputs(rotation *turns, int most_inputs, int32_t *host_i
                 return AW_FAIL(AW_DEVICE_ERROR, "the check failed: a token went to expert %d",
                                host_ids[i]);
             }
-            distinct += last_user[host_ids[i]] == 0;
-            chosen += last_user[host_ids[i]] != turns->inputs;
+            const int64_t bytes = bytes_of_expert(layout, host_ids[i]);
+            const bool is_new = last_user[host_ids[i]] != turns->inputs;
+            timing->cycled_bytes += last_user[host_ids[i]] == 0 ? bytes : 0;
+            chosen += is_new;
+            chosen_bytes += is_new ? bytes : 0;
             last_user[host_ids[i]] = turns->inputs;
         }
-        timing->cycled_bytes = common_bytes(layout) + distinct * expert_bytes(layout);
         timing->cache_helps = timing->cycled_bytes < CACHE_MULTIPLE * cache_bytes;
         /* More inputs are of no use to a block that the cache would help with all its experts. */
     } while (timing->cache_helps && layout->bytes >= CACHE_MULTIPLE * cache_bytes &&
              turns->inputs < most_inputs);
     timing->inputs = turns->inputs;
     timing->experts = (double)chosen / turns->inputs;
-    timing->bytes = timing->experts * (double)expert_bytes(layout) +
+    timing->bytes = (double)chosen_bytes / turns->inputs +
                     (double)(common_bytes(layout) + 2 * activation_bytes(block));
     return AW_OK;
 }

@@ -290,7 +290,7 @@ bench_problem bench_calls_problem(bench_calls *calls) {
         .enqueue = enqueue_timed,
         .check = check,
     };
-    const int32_t stored = weights->layout.parts[PART_GATE_UP].dtype;
+    const int32_t stored = weights->layout.sets[0].parts[PART_GATE_UP].dtype;
     snprintf(problem.label.text, sizeof problem.label.text, "%s%s%s %.64s at T = %" PRId64,
              aw_is_quantised(stored) ? aw_dtype_name(stored) : "",
              aw_is_quantised(stored) ? " " : "", bench_calls_op(calls),

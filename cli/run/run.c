@@ -3,6 +3,7 @@
 #include "block/check.h"
 #include "block/load.h"
 #include "block/memory.h"
+#include "block/sets.h"
 #include "block/timing.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/stored_block.h"
@@ -161,24 +162,38 @@ static void print_device(const run *job) {
     }
 }
 
-/* Such as "fp8 experts, int4-g64 and bf16 shared expert, the rest bf16". */
+static void print_pair(const set_layout *set, block_part first, block_part second) {
+    const int32_t one = set->parts[first].dtype;
+    const int32_t other = set->parts[second].dtype;
+    printf("%s%s%s ", aw_dtype_name(one), other == one ? "" : " and ",
+           other == one ? "" : aw_dtype_name(other));
+}
+
+static bool is_either_quantised(const set_layout *set, block_part first, block_part second) {
+    return aw_is_quantised(set->parts[first].dtype) || aw_is_quantised(set->parts[second].dtype);
+}
+
+/* Such as "fp8 experts (7), bf16 experts (1), int4-g64 and bf16 shared expert, the rest bf16". */
 static void print_formats(const block_layout *layout) {
-    const struct {
-        block_part first, second;
-        const char *name;
-    } experts[] = {{PART_GATE_UP, PART_DOWN, "experts"},
-                   {PART_SHARED_UP_PROJ, PART_SHARED_DOWN_PROJ, "shared expert"}};
+    const set_layout *first = layout->sets;
     const char *rest = "";
-    for (size_t i = 0; i < sizeof experts / sizeof *experts; i++) {
-        const int32_t first = layout->parts[experts[i].first].dtype;
-        const int32_t second = layout->parts[experts[i].second].dtype;
-        if (aw_is_quantised(first) || aw_is_quantised(second)) {
-            printf("%s%s%s %s, ", aw_dtype_name(first), second == first ? "" : " and ",
-                   second == first ? "" : aw_dtype_name(second), experts[i].name);
+    for (const set_layout *set = first; set < first + layout->set_count; set++) {
+        if (layout->set_count > 1) {
+            print_pair(set, PART_GATE_UP, PART_DOWN);
+            printf("experts (%" PRId64 "), ", set->experts);
+            rest = "the rest ";
+        } else if (is_either_quantised(set, PART_GATE_UP, PART_DOWN)) {
+            print_pair(set, PART_GATE_UP, PART_DOWN);
+            printf("experts, ");
             rest = "the rest ";
         }
     }
-    const bool apart = layout->parts[PART_ROUTER].dtype != (int32_t)layout->dtype;
+    if (is_either_quantised(first, PART_SHARED_UP_PROJ, PART_SHARED_DOWN_PROJ)) {
+        print_pair(first, PART_SHARED_UP_PROJ, PART_SHARED_DOWN_PROJ);
+        printf("shared expert, ");
+        rest = "the rest ";
+    }
+    const bool apart = first->parts[PART_ROUTER].dtype != (int32_t)layout->dtype;
     printf("%s%s%s", rest, aw_dtype_name(layout->dtype), apart ? " with an fp32 router" : "");
 }
 
@@ -208,8 +223,9 @@ static void print_model(const run *job) {
     for (int64_t i = 0; i < job->stored.tensors.count; i++) {
         const block_piece *piece = &job->stored.tensors.pieces[i];
         const aw_dtype stored = stored_dtype(piece->tensor);
-        converted += piece->slot.part < WEIGHT_PARTS && stored && stored != layout->dtype &&
-                     layout->parts[piece->slot.part].dtype == (int32_t)layout->dtype;
+        converted +=
+            piece->slot.part < WEIGHT_PARTS && stored && stored != layout->dtype &&
+            layout->sets[piece->set].parts[piece->slot.part].dtype == (int32_t)layout->dtype;
     }
     if (converted > 0) {
         printf(", %" PRId64 " of %" PRId64 " tensors converted to it", converted,
@@ -296,7 +312,9 @@ static bool call_once(run *job) {
     return succeeded(aw_copy_to_device(context, device->x, job->host.x, bytes, block->stream)) &&
            succeeded(aw_copy_to_device(context, device->router_x, job->host.router_x,
                                        router_x_bytes(block), block->stream)) &&
-           succeeded(call_block(block, device)) &&
+           succeeded(prepare_terms(block)) && succeeded(call_block(block, device)) &&
+           succeeded(aw_copy_to_host(context, job->host.terms, device->terms, terms_bytes(block),
+                                     block->stream)) &&
            succeeded(aw_copy_to_host(context, job->host.y, device->y, bytes, block->stream)) &&
            succeeded(aw_copy_to_host(context, job->host.ids, device->ids, ids_bytes(block),
                                      block->stream));
@@ -304,19 +322,23 @@ static bool call_once(run *job) {
 
 static bool compute(run *job) {
     const device_block *block = &job->block;
-    call_rules rules;
-    const aw_moe_desc call = describe_call(block, &block->buffers, &rules);
-    const aw_kernel *kernel = NULL;
-    if (!succeeded(aw_moe_kernel(block->context, &call, &kernel))) {
-        return false;
+    const aw_kernel *kernels[MOST_EXPERT_SETS] = {NULL};
+    for (int set = 0; set < block->layout.set_count; set++) {
+        if (!succeeded(kernel_of_set(block, set, &kernels[set]))) {
+            return false;
+        }
     }
     print_device(job);
     print_model(job);
     print_input(job);
-    printf("kernel   %s\n", kernel ? kernel->name : "none: there is nothing to compute");
-    if (!kernel) {
+    if (!kernels[0]) {
+        printf("kernel   none: there is nothing to compute\n");
         return true;
     }
+    for (int set = 0; set < MOST_EXPERT_SETS && kernels[set]; set++) {
+        printf("%s%s", set == 0 ? "kernel   " : ", ", kernels[set]->name);
+    }
+    putchar('\n');
     fflush(stdout);
     const bool loaded =
         job->preset ? succeeded(fill_random_weights(weights_of(block), 0))

@@ -10,13 +10,14 @@ class Block(TypedDict):
     all_zero: str | None  # the first tensor with a matrix of nothing but zeros
 
 # A layer of -1 is the first with experts, and a dtype of 0 the stored one. `fetch` is given the
-# name of each file that is looked for and absent. `allocate` is given a part's name, aw_dtype,
-# shape, bytes and the aw_dtype of int4's scales, and returns the address of that many bytes.
+# name of each file that is looked for and absent. `allocate` is given the number of a set of
+# experts, from 0, and a part's name, aw_dtype, shape, bytes and the aw_dtype of int4's scales. It
+# returns the address of that many bytes.
 def read_block(
     folder: bytes,
     layer: int,
     dtype: int,
     fetch: Callable[[str], object] | None,
-    allocate: Callable[[str, int, tuple[int, ...], int, int], int],
+    allocate: Callable[[int, str, int, tuple[int, ...], int, int], int],
     /,
 ) -> Block: ...

@@ -38,6 +38,10 @@ class HoldsQuantized(torch.nn.Module):
         for name, weight in self._quantized().items():
             destination.update({f"{prefix}{name}.{k}": t for k, t in weight.state_dict().items()})
 
+    def _is_other_layout(self, name: str) -> bool:
+        """Whether a module of this kind with other formats would hold weights under the name."""
+        return False
+
     def _other_formats(self, keys: Iterable[str], prefix: str) -> Iterator[str]:
         """Without `strict` they would be passed over, and the old weight would go on answering."""
         quantized = self._quantized()
@@ -50,6 +54,8 @@ class HoldsQuantized(torch.nn.Module):
                 yield f"cannot load {key}: {name} is {quantized[name].format}, stored as {parts}"
             elif dot and name in self._parameters:
                 yield f"cannot load {key}: {name} is not quantised"
+            elif self._is_other_layout(name):
+                yield f"cannot load {key}: only one of the two blocks has experts in mixed formats"
 
     def _load_from_state_dict(
         self,

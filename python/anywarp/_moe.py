@@ -293,14 +293,21 @@ class MoE(HoldsQuantized):
             return None
         return form.join(settings, [getattr(self, name) for name in form.tensors])
 
+    def _is_narrow(self) -> bool:
+        return isinstance(self.w1, WeightParts) or self.w1.dtype.itemsize < 4
+
+    def _is_other_layout(self, name: str) -> bool:
+        return name == "expert_sets"
+
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **keywords: Any) -> Any:
         """What decides the routes follows the device alone, since rounding it would change them.
 
         A router of the experts' own type goes on following theirs. One that was wider is remembered
         as such, so that `.float().half()` leaves it too.
         """
-        is_narrow = isinstance(self.w1, WeightParts) or self.w1.dtype.itemsize < 4
-        is_wide = self.router.dtype == torch.float32 and (is_narrow or self._has_wide_router)
+        is_wide = self.router.dtype == torch.float32 and (
+            self._is_narrow() or self._has_wide_router
+        )
         self._has_wide_router = is_wide
         names = (*ROUTING.tensors, "router") if is_wide else ROUTING.tensors
         kept = [  # pruning and parametrisations keep a tensor under a longer name
@@ -360,7 +367,10 @@ class MoE(HoldsQuantized):
             return None
 
     def extra_repr(self) -> str:
-        experts, hidden, width = self.w2.shape
+        return self._summary(self.w2.shape[0], self.w2)
+
+    def _summary(self, experts: int, w2: Weight) -> str:
+        _, hidden, width = w2.shape
         shared = 0 if self.shared_up_proj is None else self.shared_up_proj.shape[0]
         formats = "".join(f", {name}={w.format}" for name, w in self._quantized().items())
         options = "".join(
@@ -384,10 +394,11 @@ def checked_moe(
     routing: Routing | None = None,
     mlp: Mlp | None = None,
     router_input: Tensor | None = None,
+    with_routes: bool = False,
 ) -> Any:
     """A call that the extension did not take, with the results that it would have given.
 
-    `tensors` are MoE's seven weights and its map.
+    `tensors` are MoE's seven weights and its map. `with_routes` takes no norm.
     """
     options = [*ROUTING.spread(routing), *MLP.spread(mlp)]
     router = tensors[0]
@@ -410,6 +421,9 @@ def checked_moe(
         check_shape("router_input", router_input, shape)
     operands = ([x, router], tensors[1:6])
     rest = (*tensors[6:], top_k, renormalize, constant)
+    if with_routes:
+        y, *routes = _ops.call("moe_with_routes", *operands, *rest, router_x, *options)
+        return y.view(shape), *routes
     if norm is None:
         return _ops.call("moe", *operands, *rest, router_x, *options).view(shape)
     first = checked_norm(hidden_states, norm, residual)

@@ -180,14 +180,14 @@ def _fake_route(logits: Tensor, top_k: int, *_: object) -> tuple[Tensor, Tensor]
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
-def _moe(*arguments: Any) -> Any:
+def _moe(*arguments: Any, run: Callable[..., Any] = _native.moe) -> Any:
     count = ROUTING.count + MLP.count
     *required, router_input = arguments[:-count]
     routing, mlp = (
         ROUTING.gather(arguments[-count : -MLP.count]),
         MLP.gather(arguments[-MLP.count :]),
     )
-    return _native.moe(*required, routing, mlp, router_input, True)
+    return run(*required, routing, mlp, router_input, True)
 
 
 def _fake_like(x: Tensor, *_: object) -> Tensor:
@@ -231,14 +231,18 @@ define_twice(
     _fake_like,
     ["w1", "w2"],
 )
-for _definition in with_norm(
-    "moe(Tensor x, Tensor router, Tensor w1, Tensor w2, Tensor? shared_gate_proj,"
+_MOE = (
+    "(Tensor x, Tensor router, Tensor w1, Tensor w2, Tensor? shared_gate_proj,"
     " Tensor? shared_up_proj, Tensor? shared_down_proj, Tensor? shared_gate, Tensor? expert_map,"
-    " SymInt top_k, bool renormalize, bool constant=False) -> Tensor",
-    _moe,
-    _fake_like,
-    f", Tensor? router_input=None{ROUTING.schema}{MLP.schema}",
-):
-    define_twice(
-        *_definition, ["w1", "w2", "shared_gate_proj", "shared_up_proj", "shared_down_proj"]
-    )
+    " SymInt top_k, bool renormalize, bool constant=False"
+)
+_MOE_OPTIONS = f", Tensor? router_input=None{ROUTING.schema}{MLP.schema}"
+_MOE_WEIGHTS = ["w1", "w2", "shared_gate_proj", "shared_up_proj", "shared_down_proj"]
+for _definition in with_norm(f"moe{_MOE}) -> Tensor", _moe, _fake_like, _MOE_OPTIONS):
+    define_twice(*_definition, _MOE_WEIGHTS)
+define_twice(
+    f"moe_with_routes{_MOE}{_MOE_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    lambda *a: _moe(*a[:12], *NO_NORM, *a[12:], run=_native.moe_with_routes),
+    lambda *a: (_fake_like(a[0]), *_fake_route(a[0], a[9])),
+    _MOE_WEIGHTS,
+)

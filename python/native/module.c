@@ -216,7 +216,14 @@ static bool experts(call *c, PyObject *const *given) {
            run_call(c, &experts_operation, &desc);
 }
 
-static bool moe(call *c, PyObject *const *given) {
+static bool add_routes(call *c, aw_moe_desc *desc) {
+    const extent shape = {2, {desc->x.shape[0], desc->top_k}};
+    return desc->top_k <= desc->router.shape[0] &&
+           add_result(c, Py_None, &shape, AW_F32, 2, &desc->weights) &&
+           add_result(c, Py_None, &shape, AW_I32, 2, &desc->ids);
+}
+
+static bool run_block(call *c, PyObject *const *given, bool with_routes) {
     aw_moe_desc desc = AW_INIT(aw_moe_desc);
     aw_router_desc routing;
     aw_mlp_desc mlp;
@@ -241,8 +248,13 @@ static bool moe(call *c, PyObject *const *given) {
            read_routing(c, given[16], &routing, &desc.routing) &&
            read_mlp(c, given[17], &mlp, &desc.mlp) &&
            add_result(c, Py_None, &shape, c->first_dtype, 2, &desc.y) &&
+           (!with_routes || (!desc.norm && add_routes(c, &desc))) &&
            run_call(c, &moe_operation, &desc);
 }
+
+static bool moe(call *c, PyObject *const *given) { return run_block(c, given, false); }
+
+static bool moe_with_routes(call *c, PyObject *const *given) { return run_block(c, given, true); }
 
 static PyObject *packed_bytes(PyObject *module, PyObject *arguments) {
     (void)module;
@@ -331,6 +343,7 @@ static PyObject *call_under_node(PyObject *module, const char *name, PyObject *c
     X(route, 3, 1, NULL) \
     X(experts, 8, 1, given[7]) \
     X(moe, 12 + NORM_ARGUMENTS, 3, NULL) \
+    X(moe_with_routes, 12 + NORM_ARGUMENTS, 3, NULL) \
     X(int4_pack, 6, 0, NULL) \
     X(int4_unpack, 6, 0, NULL) \
     X(fp4_pack, 4, 0, NULL) \

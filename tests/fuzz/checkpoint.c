@@ -41,9 +41,11 @@ bool load_and_inspect(block_tensors *tensors, const device_block *block) {
     char *expected = malloc(bytes);
     REQUIRE(expected);
     memset(expected, -1, bytes);
-    for (int part = 0; part < PART_COUNT; part++) {
-        const int64_t offset = layout->offsets[part];
-        memcpy(expected + offset, weights + offset, (size_t)layout->parts[part].bytes);
+    for (const set_layout *set = layout->sets; set < layout->sets + layout->set_count; set++) {
+        for (int part = 0; part < PART_COUNT; part++) {
+            const int64_t offset = set->offsets[part];
+            memcpy(expected + offset, weights + offset, (size_t)set->parts[part].bytes);
+        }
     }
     memset(weights, -1, bytes);
     REQUIRE(really_load(tensors, block) && memcmp(weights, expected, bytes) == 0);

@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -16,16 +17,18 @@ from anywarp._options import MLP, ROUTING, Form
 from anywarp._packed import fp4
 from anywarp._parts import Weight, WeightParts
 from anywarp._pretrained.hub import open_repository
-from anywarp._pretrained.normed import NormedMoE
+from anywarp._pretrained.mixed import OF_A_SET, MixedMoE
+from anywarp._pretrained.normed import NormedMixedMoE, NormedMoE
 from anywarp._quantized import QuantizedWeight, with_scales
-from anywarp._tables import FLOAT_CODES, FORMATS, one_of
+from anywarp._tables import BY_NAME, FLOAT_CODES, FORMATS, one_of
 
 _FLOATS = {code: dtype for dtype, code in FLOAT_CODES.items()}
+_PLAIN = {**_FLOATS, BY_NAME["int32"].code: torch.int32}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class _Parts:
-    """The block's tensors, on the CPU."""
+    """The tensors of a set of experts, on the CPU. The first has the rest of the block too."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
@@ -33,10 +36,10 @@ class _Parts:
 
     def allocate(self, name: str, code: int, shape: tuple[int, ...], size: int, scales: int) -> int:
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
-        if code not in _FLOATS:
+        if code not in _PLAIN:
             self._quantized[name] = code, shape[-1], scales
         if not FORMATS[code].packed:
-            data = data.view(_FLOATS.get(code, torch.float8_e4m3fn))
+            data = data.view(_PLAIN.get(code, torch.float8_e4m3fn))
         self.tensors[name] = data.view(*shape[:-1], -1)
         return data.data_ptr()
 
@@ -103,11 +106,15 @@ def load_block(
         ) from error
 
     folder, fetch = _locate(model, revision)
-    parts = _Parts()
+    sets: dict[int, _Parts] = defaultdict(_Parts)
     code = 0 if dtype is None else FLOAT_CODES[dtype]
     try:
         found = read_block(
-            os.fsencode(folder), -1 if layer is None else layer, code, fetch, parts.allocate
+            os.fsencode(folder),
+            -1 if layer is None else layer,
+            code,
+            fetch,
+            lambda index, *part: sets[index].allocate(*part),
         )
     except ValueError as error:
         if "--dtype" in str(error):  # the command's word
@@ -117,7 +124,10 @@ def load_block(
         warning = f"{model}: {name!r} has a matrix that is all zero, as after a stopped download"
         warnings.warn(warning, stacklevel=3)
 
-    arguments: dict[str, Any] = {name: parts.take_weight(name) for name in WEIGHTS}
+    parts, mixed = sets[0], len(sets) > 1
+    experts = [{name: own.take_weight(name) for name in OF_A_SET} for own in sets.values()]
+    arguments: dict[str, Any] = {n: parts.take_weight(n) for n in WEIGHTS if n not in OF_A_SET}
+    arguments |= {"expert_sets": experts} if mixed else experts[0]
     arguments |= {
         "top_k": found["top_k"],
         "renormalize": found["renormalize"],
@@ -125,5 +135,6 @@ def load_block(
         "mlp": parts.take_options(MLP, found["settings"]),
     }
     if parts.tensors:
-        return NormedMoE(**parts.tensors, epsilon=found["norm_epsilon"], **arguments).to(place)
-    return kind(**arguments).to(place)
+        normed = NormedMixedMoE if mixed else NormedMoE
+        return normed(**parts.tensors, epsilon=found["norm_epsilon"], **arguments).to(place)
+    return (MixedMoE if mixed else kind)(**arguments).to(place)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from anywarp._checks import FLOATS, check_shape, check_tensor
 from anywarp._moe import MoE
+from anywarp._pretrained.mixed import MixedMoE
 
 
 class NormedMoE(MoE):
@@ -32,3 +33,7 @@ class NormedMoE(MoE):
         scaled = (normed.to(dtype) * self.router_input_scale.float()).to(dtype)
         tokens = (normed * self.input_norm).to(dtype)
         return super().forward(tokens, router_input=scaled * hidden**-0.5)
+
+
+class NormedMixedMoE(NormedMoE, MixedMoE):  # type: ignore[misc]
+    """The same, with experts that differ in format."""

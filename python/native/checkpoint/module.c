@@ -29,7 +29,8 @@ static const char *const part_names[PART_COUNT] = {
     [PART_DOWN_BIAS] = "w2_bias",
     [PART_LOGIT_BIAS] = "logit_bias",
     [PART_SELECTION_BIAS] = "selection_bias",
-    [PART_EXPERT_SCALES] = "expert_scales"};
+    [PART_EXPERT_SCALES] = "expert_scales",
+    [PART_EXPERT_MAP] = "expert_map"};
 
 static bool call_fetch(const char *name, void *fetch) {
     PyObject *result = PyObject_CallFunction(fetch, "s", name);
@@ -38,11 +39,12 @@ static bool call_fetch(const char *name, void *fetch) {
 }
 
 /* Sets the tensor's data. */
-static bool allocate(PyObject *maker, const char *name, aw_tensor *tensor, aw_dtype scales) {
+static bool allocate(PyObject *maker, int set, const char *name, aw_tensor *tensor,
+                     aw_dtype scales) {
     const int64_t *sides = tensor->shape;
     const char *shape = tensor->rank == 3 ? "(LLL)" : tensor->rank == 2 ? "(LL)" : "(L)";
     PyObject *address = PyObject_CallFunction(
-        maker, "siNLi", name, (int)tensor->dtype,
+        maker, "isiNLi", set, name, (int)tensor->dtype,
         Py_BuildValue(shape, (long long)sides[0], (long long)sides[1], (long long)sides[2]),
         (long long)tensor->bytes, (int)scales);
     tensor->data = address ? PyLong_AsVoidPtr(address) : NULL;
@@ -51,10 +53,10 @@ static bool allocate(PyObject *maker, const char *name, aw_tensor *tensor, aw_dt
 }
 
 /* Packed weights do not record the type that their scales had. */
-static aw_dtype int4_scales_type(const block_tensors *tensors, block_part part) {
+static aw_dtype int4_scales_type(const block_tensors *tensors, int set, block_part part) {
     for (int64_t i = 0; i < tensors->count; i++) {
         const block_piece *piece = &tensors->pieces[i];
-        if (piece->slot.part == part && piece->int4.scales) {
+        if (piece->set == set && piece->slot.part == part && piece->int4.scales) {
             return stored_dtype(piece->int4.scales);
         }
     }
@@ -72,17 +74,29 @@ static bool load_piece(const block_piece *piece, const aw_tensor *part) {
     return ok;
 }
 
-static bool load_parts(stored_block *block, PyObject *maker) {
-    block_tensors *tensors = &block->tensors;
-    aw_tensor *parts = block->layout.parts;
+static bool allocate_set(stored_block *block, int set, PyObject *maker) {
+    aw_tensor *parts = block->layout.sets[set].parts;
     bool ok = true;
     for (int part = 0; ok && part < PART_COUNT; part++) {
-        ok = parts[part].bytes == 0 ||
-             allocate(maker, part_names[part], &parts[part], int4_scales_type(tensors, part));
+        ok = parts[part].bytes == 0 || allocate(maker, set, part_names[part], &parts[part],
+                                                int4_scales_type(&block->tensors, set, part));
+    }
+    if (ok && parts[PART_EXPERT_MAP].data) {
+        fill_expert_map(&block->layout, set, parts[PART_EXPERT_MAP].data);
+    }
+    return ok;
+}
+
+static bool load_parts(stored_block *block, PyObject *maker) {
+    block_tensors *tensors = &block->tensors;
+    bool ok = true;
+    for (int set = 0; ok && set < block->layout.set_count; set++) {
+        ok = allocate_set(block, set, maker);
     }
     sort_by_place_in_files(tensors);
     for (int64_t i = 0; ok && i < tensors->count; i++) {
-        ok = load_piece(&tensors->pieces[i], &parts[tensors->pieces[i].slot.part]);
+        const block_piece *piece = &tensors->pieces[i];
+        ok = load_piece(piece, &block->layout.sets[piece->set].parts[piece->slot.part]);
     }
     return ok;
 }
@@ -93,7 +107,7 @@ static bool load_norm(const stored_tensor *stored, const char *name, PyObject *m
     }
     const int64_t count = stored->elements;
     aw_tensor vector = aw_vector(NULL, count * aw_dtype_bytes(AW_F32), AW_F32, count);
-    return allocate(maker, name, &vector, AW_DTYPE_NONE) &&
+    return allocate(maker, 0, name, &vector, AW_DTYPE_NONE) &&
            read_floats(stored, 0, count, AW_F32, vector.data);
 }
 

@@ -1,5 +1,6 @@
 """`anywarp run` and `MoE.from_pretrained` on FP8 and int4 blocks, put together tensor by tensor."""
 
+import copy
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,8 @@ from torch import Tensor
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from anywarp import MoE
+from anywarp import MoE, Norm, rms_norm
+from anywarp.distributed import shard_tensor_parallel
 from families import (
     Shape,
     assert_rows_close,
@@ -293,7 +295,7 @@ def test_int4_that_is_not_square(tmp_path: Path, make: Callable[[Path], Checkpoi
 def test_weights_are_staged_for_a_gpu(
     tmp_path: Path, simulated: dict[str, str], make: Callable[[Path], Checkpoint]
 ) -> None:
-    make(tmp_path).assert_runs("--device", "gpu", env=simulated)
+    with_plain(make(tmp_path), "experts.1").assert_runs("--device", "gpu", env=simulated)
 
 
 @pytest.mark.parametrize("word", [0x88888888 - 2**32, None], ids=["eights", "absent"])
@@ -364,6 +366,69 @@ def test_only_the_routed_experts_quantised_and_biases_of_zero(tmp_path: Path) ->
         model.put_plain(f"shared_expert.{projection}")
     model.tensors[f"{UP}.bias"] = torch.zeros(model.width).half()
     assert model.assert_runs().endswith("of int4-g32 experts, the rest fp16")
+
+
+def with_plain(model: Checkpoint, *stems: str) -> Checkpoint:
+    for stem in list(model.meant):
+        if stem.startswith(stems):
+            model.put_plain(stem)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "plain", "words"),
+    [
+        (fp8, ["experts.1"], "of fp8 experts (2), fp16 experts (1), fp8 shared"),
+        (int4, ["experts.0"], "of fp16 experts (1), int4-g32 experts (2), int4-g32 shared"),
+        (awq, ["experts.1", "experts.2.down"], "(1), int4-g128 and fp16 experts (1), int4-g128 sh"),
+    ],
+)
+def test_experts_that_differ_in_format(
+    tmp_path: Path, device: str, make: Callable[[Path], Checkpoint], plain: list[str], words: str
+) -> None:
+    assert words in with_plain(make(tmp_path), *plain).assert_runs("--device", device)
+
+
+def test_a_block_of_mixed_formats_is_a_block_like_any(
+    tmp_path: Path, torch_device: torch.device
+) -> None:
+    model = with_plain(int4(tmp_path), "experts.1", "experts.2.down")
+    block = MoE.from_pretrained(model.save(), device=torch_device)
+    x, other = torch.randn(2, 3, 2, model.hidden).half().to(torch_device)
+    y = block(x)
+    assert isinstance(block, MoE)
+    assert [own.w2.shape[0] for own in block.expert_sets] == [1, 1, 1]
+    assert "experts=3" in repr(block)
+    assert block(x[:0]).shape == (0, 2, model.hidden)
+    assert_rows_close(block(x[0, 0]), y[0, 0], 4 * unit_roundoff(torch.half))
+    with torch.autocast(torch_device.type, torch.bfloat16):
+        assert torch.equal(block(x.float()), y)
+    norm = Norm(torch.rand(model.hidden, device=torch_device))
+    normed, total = rms_norm(x, norm, other)
+    assert all(map(torch.equal, block(x, norm=norm, residual=other), (block(normed), total)))
+    assert not torch.equal(block(x, router_input=other), y)
+    assert torch.equal(torch.compile(block, fullgraph=True, backend="aot_eager")(x), y)
+    with pytest.raises(RuntimeError, match="inference only"):
+        block(x.clone().requires_grad_()).sum().backward()
+    with pytest.raises(AttributeError, match="expert_sets"):
+        shard_tensor_parallel(block.w1, block.w2, 0, 2)
+    if torch_device.type == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = block(other)
+        other.copy_(x)
+        graph.replay()
+        assert torch.equal(replayed, y)
+
+    swapped = with_plain(int4(tmp_path), "experts.2", "experts.1.down").save()
+    with pytest.raises(RuntimeError, match=r"cannot load expert_sets\.1\.w1"):
+        MoE.from_pretrained(swapped).load_state_dict(block.state_dict(), strict=False)
+    uniform = MoE.from_pretrained(int4(tmp_path).save())
+    for one, another in [(uniform, block), (copy.deepcopy(block), uniform)]:
+        with pytest.raises(RuntimeError, match="mixed formats"):
+            one.load_state_dict(another.state_dict(), strict=False)
+    moved = MoE.from_pretrained(with_plain(int4(tmp_path), "experts.0.down", "experts.2").save())
+    assert moved.to("meta", torch.bfloat16).expert_sets[2].w1.dtype == torch.bfloat16
+    assert {t.device.type for t in (moved.expert_sets[1].w1, *moved.buffers())} == {"meta"}
 
 
 def test_the_other_places_of_the_config(tmp_path: Path) -> None:
@@ -480,13 +545,13 @@ def test_stacked_scales_that_have_two_readings_are_refused(tmp_path: Path) -> No
 
 
 @pytest.mark.parametrize("make", [fp8, int4])
-@pytest.mark.parametrize("stem", [UP, "experts.2.down_proj", "shared_expert.up_proj"])
-def test_mixed_formats_are_refused(
+@pytest.mark.parametrize("stem", [UP, "shared_expert.up_proj"])
+def test_a_gate_and_an_up_of_two_formats_are_refused(
     tmp_path: Path, make: Callable[[Path], Checkpoint], stem: str
 ) -> None:
     model = make(tmp_path)
     model.put_plain(stem)
-    model.assert_refused(f"{stem}.weight is not quantised", "mixed formats")
+    model.assert_refused(f"{stem}.weight is not quantised", "gate and up")
 
 
 def test_a_quantised_router_is_refused(tmp_path: Path) -> None:
