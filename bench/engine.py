@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Output tokens a second of a vLLM engine, with and without anywarp.
 
-The model has Qwen3.6-35B-A3B's layers and sizes, and random bf16 weights, or int4 routed experts.
-Each engine is started in turn as a user starts it, with an empty compile cache and vLLM's default
-compilation and graphs.
+The model has Qwen3.6-35B-A3B's or gpt-oss-20b's layers and sizes, and random weights. Each engine
+is started in turn as a user starts it, with an empty compile cache and vLLM's default compilation
+and graphs.
 Exit status: 0 success, 1 failure, 2 wrong usage.
 """
 
@@ -32,11 +32,12 @@ from options import whole_number
 SCHEMA_VERSION = 1
 SETTINGS = {"anywarp": "1", "stock": "0"}  # in this order, so that stock finds any warm file cache
 # As Qwen3-Next, which has the same layers and no vision tower.
-MODEL: dict[str, Any] = {
+QWEN: dict[str, Any] = {
     "architectures": ["Qwen3NextForCausalLM"],
     "model_type": "qwen3_next",
     "dtype": "bfloat16",
     "vocab_size": 248320,
+    "num_hidden_layers": 40,
     "hidden_size": 2048,
     "num_attention_heads": 16,
     "num_key_value_heads": 2,
@@ -48,6 +49,22 @@ MODEL: dict[str, Any] = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+GPT_OSS: dict[str, Any] = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "dtype": "bfloat16",
+    "vocab_size": 201088,
+    "num_hidden_layers": 24,
+    "hidden_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "intermediate_size": 2880,
+    "swiglu_limit": 7.0,
+}
 GPTQ = {
     "quant_method": "gptq",
     "bits": 4,
@@ -56,11 +73,17 @@ GPTQ = {
     "desc_act": False,
     "modules_in_block_to_quantize": ["mlp.experts"],
 }
-FORMATS: dict[str, dict[str, Any]] = {"16bit": {}, "int4": {"quantization_config": GPTQ}}
+# Each model's config in each format of its routed experts. The first is the published one.
+MODELS = {
+    "qwen3.6-35b-a3b": {"16bit": QWEN, "int4": QWEN | {"quantization_config": GPTQ}},
+    "gpt-oss-20b": {"mxfp4": GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}},
+}
 PROMPT, PREFILL = 16, 4096  # tokens
-UNTIMED_STEPS, TIMED_STEPS, LEAST_SECONDS = 8, 96, 1.5
+UNTIMED_STEPS, TIMED_STEPS = 8, 96
 ROUTED_TOKENS = 64  # a step's experts are counted at this position
+ROUTED_BATCH = PREFILL // ROUTED_TOKENS  # sequences, which together no graph holds
 PREFILL_REPEATS = 9
+GIB = 1 << 30
 
 
 class Engine:
@@ -68,15 +91,15 @@ class Engine:
         import vllm
 
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "config.json").write_text(
-            json.dumps(MODEL | FORMATS[options.format] | {"num_hidden_layers": options.layers})
-        )
+        config = MODELS[options.model][options.format] | {"num_hidden_layers": options.layers}
+        (folder / "config.json").write_text(json.dumps(config))
+        self._vocabulary, self._least_seconds = config["vocab_size"], options.seconds
         arguments = {
             "load_format": "random",  # engine_worker's
             "skip_tokenizer_init": True,
             "max_model_len": PREFILL + 128,
             "max_num_batched_tokens": PREFILL + 128,
-            "max_num_seqs": max(options.sequences),
+            "max_num_seqs": max(ROUTED_BATCH, *options.sequences),
             "enable_prefix_caching": False,
             "worker_extension_cls": "engine_worker.Extension",
         }
@@ -91,6 +114,14 @@ class Engine:
     def ask(self, method: str) -> Any:
         return self.llm.collective_rpc(method)[0]
 
+    def describe(self) -> dict[str, Any]:
+        return {**self.ask("describe"), "start_seconds": self.start_seconds}
+
+    def has_finite_logits(self) -> bool:
+        """Random weights make all tokens about as likely, but from NaN vLLM draws always one."""
+        (text,) = self.generate(self.prompts(1, PROMPT), UNTIMED_STEPS)
+        return len(set(text[PROMPT:])) > UNTIMED_STEPS // 2
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Requests that are added meanwhile start together."""
@@ -100,7 +131,7 @@ class Engine:
 
     def prompts(self, sequences: int, tokens: int) -> list[list[int]]:
         shape = sequences, tokens
-        return torch.randint(MODEL["vocab_size"], shape, generator=self._generator).tolist()
+        return torch.randint(self._vocabulary, shape, generator=self._generator).tolist()
 
     def generate(self, prompts: list[list[int]], tokens: int) -> list[list[int]]:
         sampling = self._sampling(max_tokens=tokens, ignore_eos=True, detokenize=False)
@@ -133,7 +164,7 @@ class Engine:
 
     def step_ms(self, sequences: int) -> float:
         seconds, steps = 0.0, 0
-        while seconds < LEAST_SECONDS:
+        while seconds < self._least_seconds:
             times = self.full_steps(sequences)
             seconds, steps = seconds + times[-1] - times[0], steps + len(times) - 1
         return seconds / steps * 1e3
@@ -142,7 +173,7 @@ class Engine:
         """In a step, the mean over the layers. vLLM's router shows its choices only outside a
         graph, so what was generated goes through it again, as prompts that no graph holds."""
         most = max(counts)
-        most += -most % min(most, PREFILL // ROUTED_TOKENS)
+        most += -most % ROUTED_BATCH
         texts = self.generate(self.prompts(most, PROMPT), ROUTED_TOKENS - PROMPT)
         self.ask("watch_routes")
         requests = [{"prompt_token_ids": text} for text in texts]
@@ -155,11 +186,14 @@ class Engine:
             raise RuntimeError(f"the routes of {last.shape[1]} of {len(texts)} sequences were seen")
         return {n: sum(len(layer[:n].unique()) for layer in last) / len(last) for n in counts}
 
-    def kernels(self, sequences: int) -> list[tuple[str, float, float]]:
-        """Each one's name, and its launches and microseconds in a step."""
+    def trace(self, sequences: int) -> None:
         self.ask("start_trace")
         self.generate(self.prompts(sequences, PROMPT), TIMED_STEPS)
-        totals = self.ask("stop_trace")
+        self.ask("stop_trace")
+
+    def traced_kernels(self) -> list[tuple[str, float, float]]:
+        """Each one's name, and its launches and microseconds in a step."""
+        totals = self.ask("trace_totals")
         return [
             (name, n / TIMED_STEPS, us / TIMED_STEPS)
             for name, n, us in totals
@@ -167,42 +201,61 @@ class Engine:
         ]
 
 
-def measure(setting: str, options: argparse.Namespace) -> dict[str, Any]:
+def prepare_process(setting: str, caches: Path) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to the standard output
+    os.environ.update(ANYWARP_VLLM=SETTINGS[setting], VLLM_NO_USAGE_STATS="1")
+    for cache in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+        os.environ[cache] = str(caches / cache.lower())
+
+
+def why_unfit(engine: Engine, setting: str, options: argparse.Namespace) -> str | None:
+    taken, wanted = engine.describe()["whole_blocks"], options.layers * (setting == "anywarp")
+    if taken != wanted:
+        return f"anywarp runs {taken} whole blocks of the {setting} engine, not {wanted}"
+    return None if engine.has_finite_logits() else f"the {setting} engine's logits are not finite"
+
+
+def measure(setting: str, options: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(options.caches or scratch, setting).resolve()
-        os.environ.update(ANYWARP_VLLM=SETTINGS[setting], VLLM_NO_USAGE_STATS="1")
-        for cache in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
-            os.environ[cache] = str(folder / cache.lower())
+        prepare_process(setting, folder)
         engine = Engine(folder / "model", options)
-        found = engine.ask("describe") | {"start_seconds": engine.start_seconds}
-        if found["whole_blocks"] != (options.layers if setting == "anywarp" else 0):
-            raise RuntimeError(f"the {setting} engine is not what it should be; see its log")
+        if reason := why_unfit(engine, setting, options):
+            raise RuntimeError(f"{reason}; see its log")
+        found = engine.describe()
         found["step_ms"] = {n: engine.step_ms(n) for n in options.sequences}
         found["prefill_ms"] = engine.prefill_ms()
         print(setting, json.dumps(found), flush=True)
         if setting == "stock":
             found["experts_used"] = engine.experts_used(options.sequences)
-        found["kernels"] = {n: engine.kernels(n) for n in options.kernels}
+        found["kernels"] = {}
+        for sequences in options.kernels:
+            engine.trace(sequences)
+            found["kernels"][sequences] = engine.traced_kernels()
         engine.llm.llm_engine.engine_core.shutdown()
-    return dict(found)
+    return found
 
 
 def show(report: dict[str, Any]) -> None:
     stock, ours = report["stock"], report["anywarp"]
-    model = f"{report['layers']} layers; {report['format']} experts"
-    print(f"{stock['device']}; vLLM {report['vllm']}; {model}")
+    model = f"{report['model']}, {report['layers']} layers, {report['format']} experts"
+    print(f"{stock['device']}; vLLM {report['vllm']}, model runner {stock['runner']}; {model}")
+    print(f"Stock's experts run on {stock['moe_backend']}.")
     print(f"{'':22}{'stock':>10}{'anywarp':>10}{'ratio':>8}{'experts a layer':>17}")
 
-    def row(name: str, theirs: float, mine: float, experts: str = "") -> None:
-        print(f"{name:22}{theirs:10.0f}{mine:10.0f}{mine / theirs:8.3f}{experts:>17}".rstrip())
+    def row(name: str, theirs: float, mine: float, experts: str = "", digits: int = 0) -> None:
+        both = f"{theirs:10.{digits}f}{mine:10.{digits}f}"
+        print(f"{name:22}{both}{mine / theirs:8.3f}{experts:>17}".rstrip())
 
     for n, used in stock["experts_used"].items():
-        theirs, mine = (n * 1e3 / side["step_ms"][n] for side in (stock, ours))
+        theirs, mine = (int(n) * 1e3 / side["step_ms"][n] for side in (stock, ours))
         row(f"tokens/s, {n} at once", theirs, mine, f"{used:.1f}")
     row("tokens/s, prefill", *(PREFILL * 1e3 / s["prefill_ms"] for s in (stock, ours)))
     row("start-up, seconds", stock["start_seconds"], ours["start_seconds"])
     row("KV cache, blocks", stock["cache_blocks"], ours["cache_blocks"])
+    sizes = {"model": "the model", "peak": "peak in loading", "layer": "one layer"}
+    for key, name in sizes.items():
+        row(f"GiB, {name}", stock[f"{key}_bytes"] / GIB, ours[f"{key}_bytes"] / GIB, digits=2)
     for setting in SETTINGS:
         for n, kernels in report[setting]["kernels"].items():
             print(
@@ -212,13 +265,16 @@ def show(report: dict[str, Any]) -> None:
                 print(f"{us:8.0f} {launches:5.0f}  {name}")
 
 
-def make_parser() -> argparse.ArgumentParser:
+def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     def counts(text: str) -> list[int]:
         return [whole_number(part) for part in text.split(",")]
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=whole_number, default=40)
-    parser.add_argument("--format", choices=FORMATS, default="16bit", help="of the routed experts")
+    parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
+    parser.add_argument("--layers", type=whole_number, help="default: all")
+    formats = "; ".join(f"{' or '.join(own)} for {model}" for model, own in MODELS.items())
+    parser.add_argument("--format", help=f"of the routed experts: {formats}")
+    parser.add_argument("--seconds", type=float, default=1.5, help="to time a batch for, at least")
     parser.add_argument("--sequences", type=counts, default=[2**power for power in range(9)])
     parser.add_argument("--kernels", type=counts, default=[], help="profile so many sequences")
     parser.add_argument(
@@ -228,19 +284,32 @@ def make_parser() -> argparse.ArgumentParser:
         "--caches", type=Path, help="keep the compile caches here, for a warm start next time"
     )
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    return parser
+    options = parser.parse_args(arguments)
+    configs = MODELS[options.model]
+    options.format = options.format or next(iter(configs))
+    if options.format not in configs:
+        parser.error(f"argument --format: {options.model} takes {' or '.join(configs)}")
+    if not options.seconds > 0:
+        parser.error("argument --seconds: it must be positive")
+    options.layers = options.layers or configs[options.format]["num_hidden_layers"]
+    return options
 
 
-def main() -> None:
-    options = make_parser().parse_args()
-    report = {
+def new_report(options: argparse.Namespace) -> dict[str, Any]:
+    return {
         "schema_version": SCHEMA_VERSION,
         "vllm": importlib.metadata.version("vllm"),
         "torch": torch.__version__,
+        "model": options.model,
         "layers": options.layers,
         "format": options.format,
         "arguments": options.arguments,
     }
+
+
+def main() -> None:
+    options = parse_options()
+    report = new_report(options)
     for setting in SETTINGS:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             report[setting] = process.submit(measure, setting, options).result()
