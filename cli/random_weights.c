@@ -26,6 +26,7 @@ static void draw_bytes(random_state *random, void *to, int64_t bytes) {
     }
 }
 
+/* As int8, they are three quarters as large. */
 static void draw_fp8(random_state *random, const aw_tensor *row_tiles) {
     uint8_t *numbers = row_tiles->data;
     const int64_t count = row_tiles->bytes;
@@ -109,13 +110,14 @@ static aw_status fill_numbers(aw_context *context, const aw_tensor *weights, flo
     if (!pool) {
         return AW_FAIL(AW_OUT_OF_MEMORY, "too little memory to draw quantised weights");
     }
+    const aw_dtype numbers = aw_format_of(weights->dtype)->numbers;
     const aw_tensor row_tiles =
-        aw_matrix(pool, drawn * row_tile, weights->dtype, drawn * AW_ROW_TILE, columns);
+        aw_matrix(pool, drawn * row_tile, numbers, drawn * AW_ROW_TILE, columns);
     aw_status status = AW_OK;
-    if (aw_format_of(weights->dtype)->numbers == AW_F8_E4M3) {
+    if (AW_IS_BYTES(numbers)) {
         draw_fp8(random, &row_tiles);
     } else {
-        status = (AW_IS_FP4(weights->dtype) ? draw_fp4 : draw_int4)(random, &row_tiles, deviation);
+        status = (AW_IS_FP4(numbers) ? draw_fp4 : draw_int4)(random, &row_tiles, deviation);
     }
     for (int64_t i = drawn; i < pooled; i++) {
         memcpy(pool + i * row_tile, pool + random_below(random, drawn) * row_tile,
@@ -127,6 +129,24 @@ static aw_status fill_numbers(aw_context *context, const aw_tensor *weights, flo
                                    aw_min(stretch * row_tile, weights->bytes - done), stream);
     }
     free(pool);
+    return status;
+}
+
+/* A shuffle for each matrix of a dense tensor. */
+static aw_status fill_orders(aw_context *context, const aw_tensor *orders, random_state *random,
+                             aw_stream stream) {
+    const int64_t columns = orders->shape[orders->rank - 1];
+    int32_t *drawn = calloc((size_t)orders->bytes, 1);
+    if (!drawn) {
+        return AW_FAIL(AW_OUT_OF_MEMORY, "too little memory to draw activation orders");
+    }
+    for (int64_t i = 0; i < orders->bytes / (int64_t)sizeof *drawn; i++) {
+        const int64_t other = i - random_below(random, i % columns + 1);
+        drawn[i] = drawn[other];
+        drawn[other] = (int32_t)(i % columns);
+    }
+    const aw_status status = aw_copy_to_device(context, orders->data, drawn, orders->bytes, stream);
+    free(drawn);
     return status;
 }
 
@@ -146,7 +166,9 @@ aw_status fill_random_matrices(aw_context *context, const aw_tensor *weights,
     if (!aw_is_quantised(weights->dtype)) {
         return fill_random_floats(context, weights, deviation, seed, stream);
     }
-    if (aw_needs_scales(weights->dtype)) {
+    if (aw_format_of(weights->dtype)->ordered) {
+        AW_TRY(fill_orders(context, scales, &(random_state){~seed}, stream));
+    } else if (aw_needs_scales(weights->dtype)) {
         AW_TRY(fill_random_floats(context, scales, deviation / fp8_deviation, seed, stream));
     }
     return fill_numbers(context, weights, deviation, &(random_state){seed}, stream);

@@ -150,14 +150,20 @@ typedef enum aw_dtype {
     AW_BF16 = 3,
     AW_I32 = 4,
     AW_I64 = 5,
-    AW_F8_E4M3 = 6, /* from here to AW_NVFP4, for weights alone: see "Quantised weights" */
+    AW_F8_E4M3 = 6, /* from here on, but for AW_U8, weights alone: see "Quantised weights" */
     AW_INT4_G32 = 7,
     AW_INT4_G64 = 8,
     AW_INT4_G128 = 9,
     AW_F8_E4M3_CHANNEL = 10,
     AW_MXFP4 = 11,
     AW_NVFP4 = 12,
-    AW_U8 = 13 /* only in aw_fp4_desc */
+    AW_U8 = 13, /* only in aw_fp4_desc */
+    AW_INT8_CHANNEL = 14,
+    AW_INT8_G32 = 15,
+    AW_INT8_G128 = 16,
+    AW_INT4_G32_ORDERED = 17,
+    AW_INT4_G64_ORDERED = 18,
+    AW_INT4_G128_ORDERED = 19
 } aw_dtype;
 
 #define AW_MAX_RANK 3
@@ -185,19 +191,24 @@ AW_API aw_tensor aw_matrices(const void *data, int64_t bytes, aw_dtype dtype, in
 /* ---- Quantised weights ----
  *
  * With x in bf16 or fp16, the weight of aw_linear and aw_grouped, and each matrix of an expert, may
- * be FP8, int4 or FP4. The result is that of the exact dequantised weights, of which no copy is
- * made.
+ * be FP8, int8, int4 or FP4. The result is that of the exact dequantised weights, of which no copy
+ * is made.
  *
  * AW_F8_E4M3 is used where it lies. Its last stride is 1, and it has a tensor of scales in fp32,
  * fp16 or bf16, with one for each 128 x 128 block, partial ones too: [ceil(N / 128), ceil(K / 128)]
  * for each matrix. A weight is the stored number times its block's scale.
- * AW_F8_E4M3_CHANNEL is the same with a scale for each row: [N, 1] for each matrix.
+ * AW_F8_E4M3_CHANNEL is the same with a scale for each row: [N, 1] for each matrix. AW_INT8_CHANNEL
+ * is that with signed bytes, and AW_INT8_G32 and _G128 have [N, ceil(K / group size)] scales.
  *
  * AW_INT4_G32, _G64 and _G128, named for their group size, are made by aw_int4_pack and hold their
  * own scales. Such a tensor has the weights' shape, dense row-major strides, data aligned to 16
  * bytes, and a multiple of 8 rows. Packed matrices of one type and K that lie back to back are also
  * one matrix of all their rows, or a stack. The layout suits every device, but is private to this
- * build of the library: never store it. AW_MXFP4 and AW_NVFP4 are likewise made by aw_fp4_pack. */
+ * build of the library: never store it. AW_MXFP4 and AW_NVFP4 are likewise made by aw_fp4_pack.
+ *
+ * The _ORDERED types are int4 in activation order, whose columns aw_int4_pack has sorted by group.
+ * In place of scales they take its `order`: int32, [1, K] for each matrix. Column j multiplies
+ * element order[j] of the input, or the last one if there is no such element. They are slower. */
 
 /* The size of a packed matrix. -1 if the type is not int4, or no matrix has this shape. */
 AW_API int64_t aw_int4_bytes(aw_dtype dtype, int64_t rows, int64_t columns);
@@ -221,13 +232,16 @@ typedef struct aw_int4_desc {
     aw_tensor qweight; /* int32: [ceil(K / 8), N] for GPTQ, [K, N / 8] for AWQ */
     aw_tensor scales;  /* [G, N], fp16 or bf16 */
     aw_tensor qzeros;  /* int32: [G, N / 8]. Optional for GPTQ: without it every zero point is 8 */
-    aw_tensor g_idx;   /* optional: [K]. Activation order is refused, with AW_UNSUPPORTED */
-    aw_tensor packed;  /* out: [N, K], of the int4 type that has the checkpoint's group size */
+    /* Optional: [K], each column's group. Activation order needs a GPTQ layout and an _ORDERED
+     * type, and every group but the last must be full. */
+    aw_tensor g_idx;
+    aw_tensor packed; /* out: [N, K], of the int4 type that has the checkpoint's group size */
+    aw_tensor order;  /* out, for an _ORDERED type and only then: int32, [1, K] */
 } aw_int4_desc;
 
 AW_API aw_status aw_int4_pack(const aw_int4_desc *desc);
 
-/* The way back, to a form that may be stored: reads packed, and writes qweight, scales and qzeros.
+/* The way back, to a form that may be stored: reads packed and any order, and writes the others.
  * The layout is AW_GPTQ_V2. A type of scales that would round one is refused. */
 AW_API aw_status aw_int4_unpack(const aw_int4_desc *desc);
 
@@ -362,7 +376,7 @@ typedef struct aw_linear_desc {
      * stream's previous kernel has ended. */
     int64_t constant_weights;
     const float *alpha, *beta;
-    aw_tensor weight_scales;  /* of an FP8 weight; constant if the weight is */
+    aw_tensor weight_scales;  /* if its format has any; constant if the weight is */
     const aw_norm_desc *norm; /* optional: writes x first */
 } aw_linear_desc;
 
@@ -381,7 +395,7 @@ typedef struct aw_grouped_desc {
     aw_tensor offsets;        /* [G], int32 or int64, on the device */
     aw_tensor y;              /* out: [M, N] */
     int64_t constant_weights; /* as in aw_linear_desc */
-    aw_tensor weight_scales;  /* of an FP8 weight */
+    aw_tensor weight_scales;  /* if its format has any */
     int64_t zero_rest;        /* nonzero: the rows after the last group become zeros */
 } aw_grouped_desc;
 
@@ -490,8 +504,9 @@ typedef struct aw_experts_desc {
     aw_tensor expert_map;     /* optional: [G], int32 or int64 */
     aw_tensor y;              /* out: [T, H] */
     int64_t constant_weights; /* as in aw_linear_desc, for all weight matrices */
-    /* Of FP8 weights. If gate and up were quantised apart, give up_scales too: each of the two
-     * then covers I rows. That makes no difference where I is a multiple of 128. */
+    /* If the formats have any. If gate and up were quantised apart, give up_scales too: each of the
+     * two then covers I rows. Only FP8's blocks, where I is no multiple of 128, and orders need it.
+     */
     aw_tensor gate_up_scales, up_scales, down_scales;
     const aw_mlp_desc *mlp; /* optional */
 } aw_experts_desc;
@@ -521,7 +536,7 @@ typedef struct aw_moe_desc {
     int64_t top_k;
     int64_t renormalize;      /* as in aw_route_desc */
     int64_t constant_weights; /* as in aw_experts_desc */
-    /* Of FP8 weights, as in aw_experts_desc. The router and shared_gate are never quantised, and
+    /* As in aw_experts_desc. The router and shared_gate are never quantised, and
      * shared_gate_proj and shared_up_proj have one type. */
     aw_tensor gate_up_scales, up_scales, down_scales;
     aw_tensor shared_gate_proj_scales, shared_up_proj_scales, shared_down_proj_scales;

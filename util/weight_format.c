@@ -64,7 +64,7 @@ static void add_once(format_list *list, aw_dtype format) {
 static void add_all(format_list *list) {
     add_once(list, AW_DTYPE_NONE);
     for (int format = 0; format < aw_format_count; format++) {
-        if (aw_needs_scales(format)) {
+        if (aw_is_quantised(format) && !aw_format_of(format)->packed) {
             add_once(list, format);
         }
     }
@@ -117,6 +117,7 @@ aw_tensor scales_for(const aw_tensor *weights) {
     }
     const aw_format *format = aw_format_of(weights->dtype);
     const int64_t *last = &weights->shape[weights->rank - 1];
-    return weight_tensor(AW_F32, weights->rank == 3 ? weights->shape[0] : 0,
+    return weight_tensor(format->ordered ? AW_I32 : AW_F32,
+                         weights->rank == 3 ? weights->shape[0] : 0,
                          aw_scale_rows(format, last[-1]), aw_scale_columns(format, last[0]));
 }

@@ -37,7 +37,7 @@ static inline aw_dtype weight_dtype(aw_dtype format, aw_dtype dtype) {
 /* A dense stack of weights without data, or a matrix if count is 0. */
 aw_tensor weight_tensor(aw_dtype dtype, int64_t count, int64_t rows, int64_t columns);
 
-/* Likewise the fp32 scales of weights that need a tensor of them, or else all zeros. */
+/* Likewise the fp32 scales, or the order, of weights that need such a tensor, or else all zeros. */
 aw_tensor scales_for(const aw_tensor *weights);
 
 #endif

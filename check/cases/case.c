@@ -89,7 +89,7 @@ aw_tensor case_tensor(const test_case *spec, role which) {
 static layout valid_layout(const test_case *spec, role which) {
     const aw_tensor weight = case_tensor(spec, which);
     const layout wanted = spec->layouts[which];
-    if (AW_IS_PACKED(weight.dtype)) {
+    if (aw_format_of(weight.dtype)->packed) {
         return wanted == LAYOUT_DENSE ? LAYOUT_DENSE : LAYOUT_PADDED;
     }
     const bool has_gaps = wanted == LAYOUT_TRANSPOSED || wanted == LAYOUT_SPREAD ||
@@ -98,7 +98,7 @@ static layout valid_layout(const test_case *spec, role which) {
 }
 
 static int64_t valid_rows(int64_t rows, aw_dtype format, int64_t step) {
-    return aw_round_up(rows, AW_IS_PACKED(format) ? aw_max(step, AW_ROW_TILE) : step);
+    return aw_round_up(rows, aw_format_of(format)->packed ? aw_max(step, AW_ROW_TILE) : step);
 }
 
 test_case quantised_valid_case(test_case spec, int64_t step) {

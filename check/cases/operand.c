@@ -71,8 +71,9 @@ operand operand_plan(aw_dtype dtype, int rank, const int64_t *shape, layout arra
                     .far_dimension = far,
                     .guarded = guarded && far < 0};
     memcpy(self.before.shape, shape, (size_t)rank * sizeof *shape);
-    set_strides(&self.before, AW_IS_PACKED(dtype) ? LAYOUT_DENSE : arrangement, far);
-    self.before.bytes = AW_IS_PACKED(dtype) ? weight_bytes(&self.before) : span_bytes(&self.before);
+    set_strides(&self.before, aw_format_of(dtype)->packed ? LAYOUT_DENSE : arrangement, far);
+    self.before.bytes =
+        aw_format_of(dtype)->packed ? weight_bytes(&self.before) : span_bytes(&self.before);
 
     const int64_t guard = self.guarded ? GUARD_BYTES : 0;
     self.lead_bytes = guard + (arrangement == LAYOUT_MISALIGNED ? element_bytes : 0) +

@@ -8,7 +8,8 @@
 #include "core/sizes.h"
 
 const aw_dtype quantised_formats[QUANTISED_FORMATS] = {
-    AW_F8_E4M3, AW_INT4_G32, AW_INT4_G64, AW_INT4_G128, AW_F8_E4M3_CHANNEL, AW_MXFP4, AW_NVFP4};
+    AW_F8_E4M3, AW_INT4_G32, AW_INT4_G64,  AW_INT4_G128, AW_F8_E4M3_CHANNEL,
+    AW_MXFP4,   AW_NVFP4,    AW_INT8_G128, AW_INT8_G32,  AW_INT4_G64_ORDERED};
 
 bool case_is_quantised(const test_case *spec) {
     const quantised_spec *q = &spec->quantised;
@@ -49,7 +50,8 @@ aw_tensor scales_tensor(const test_case *spec, role scales, aw_tensor weights) {
     const aw_format *format = aw_format_of(weights.dtype);
     shape[0] = aw_scale_rows(format, apart && scales <= ROLE_UP_SCALES ? spec->width : shape[0]);
     shape[1] = aw_scale_columns(format, shape[1]);
-    weights.dtype = spec->quantised.scale_dtype ? (int32_t)spec->quantised.scale_dtype : AW_F32;
+    const aw_dtype floats = spec->quantised.scale_dtype ? spec->quantised.scale_dtype : AW_F32;
+    weights.dtype = format->ordered ? AW_I32 : (int32_t)floats;
     return weights;
 }
 

@@ -4,7 +4,8 @@
 
 #include "spec.h"
 
-enum { QUANTISED_FORMATS = 7 };
+/* Each loader, with each layout of scales that changes its code. */
+enum { QUANTISED_FORMATS = 10 };
 extern const aw_dtype quantised_formats[QUANTISED_FORMATS];
 
 bool case_is_quantised(const test_case *spec);

@@ -45,7 +45,7 @@ static int64_t row_count(const aw_tensor *view) {
     return view->shape[0] * (view->rank == 3 ? view->shape[1] : 1);
 }
 
-static void fill_fp8_scales(const drawing *how, const aw_tensor *scales) {
+static void fill_scales(const drawing *how, const aw_tensor *scales) {
     const int64_t rows = scales->shape[scales->rank - 2];
     const int64_t columns = scales->shape[scales->rank - 1];
     const float of_numbers = how->values == VALUES_LONE_CODES ? 200 * how->deviation : 100;
@@ -67,7 +67,11 @@ static void fill_fp8_scales(const drawing *how, const aw_tensor *scales) {
 
 static uint8_t finite_code(int64_t index) { return (uint8_t)(index % 2 << 7 | index / 2); }
 
-static uint8_t random_code(const drawing *how) {
+static uint8_t random_code(const drawing *how, bool fp8) {
+    if (!fp8) {
+        return (uint8_t)(how->exact ? random_below(how->random, 17) - 8
+                                    : random_below(how->random, 256));
+    }
     static const int64_t whole_numbers[] = {0, 0x38, 0x40, 0x44, 0x48, 0x4A, 0x4C, 0x4E, 0x50};
     const int64_t index = random_below(how->random, FINITE_CODES);
     if (how->values == VALUES_LONE_CODES) {
@@ -76,13 +80,13 @@ static uint8_t random_code(const drawing *how) {
     return finite_code(how->exact ? 2 * whole_numbers[index / 2 % 9] + index % 2 : index);
 }
 
-static void fill_fp8(const drawing *how, const aw_tensor *view) {
+static void fill_bytes(const drawing *how, const aw_tensor *view) {
     const bool lone = how->values == VALUES_LONE_CODES;
     const int64_t columns = view->shape[view->rank - 1];
     const int64_t distinct = aw_min(row_count(view), lone ? FINITE_CODES : DISTINCT_ROWS);
     uint8_t *pool = allocate_or_stop(distinct * columns);
     for (int64_t i = 0; i < distinct * columns; i++) {
-        pool[i] = random_code(how);
+        pool[i] = random_code(how, aw_format_of(view->dtype)->numbers == AW_F8_E4M3);
     }
     for (int64_t row = 0; lone && row < distinct; row++) {
         pool[row * columns + random_below(how->random, columns)] = finite_code(row);
@@ -112,7 +116,7 @@ static void deal_row_tiles(const drawing *how, const aw_tensor *packed, const aw
 
 static void fill_int4(const drawing *how, const aw_tensor *view, aw_dtype scale_dtype) {
     const int64_t kind = random_below(how->random, 4);
-    int4_draw drawn = {.dtype = (aw_dtype)view->dtype,
+    int4_draw drawn = {.dtype = aw_format_of(view->dtype)->numbers,
                        .scale_dtype = scale_dtype == AW_F16 ? AW_F16 : AW_BF16,
                        .layout = (aw_int4_layout)aw_max(kind, AW_GPTQ),
                        .symmetric = kind == 0,
@@ -132,6 +136,19 @@ static void fill_int4(const drawing *how, const aw_tensor *view, aw_dtype scale_
     deal_row_tiles(how, &checkpoint.packed, view);
     int4_checkpoint_free(&checkpoint);
     int4_draw_free(&drawn);
+}
+
+/* Each matrix's is a shuffle of its own. */
+static void fill_orders(const drawing *how, const aw_tensor *orders) {
+    const int64_t step = orders->stride[orders->rank - 1];
+    for (int64_t matrix = 0; matrix < row_count(orders); matrix++) {
+        int32_t *order = (int32_t *)orders->data + start_of_row(orders, matrix);
+        for (int64_t i = 0; i < orders->shape[orders->rank - 1]; i++) {
+            const int64_t other = random_below(how->random, i + 1);
+            order[i * step] = order[other * step];
+            order[other * step] = (int32_t)i;
+        }
+    }
 }
 
 /* Neighbours differ, as in random_scale. NVFP4's have either sign, and some are subnormal. */
@@ -178,18 +195,17 @@ void quantised_fill(const test_case *spec, operand operands[ROLE_COUNT], role wh
     if (view->bytes == 0) {
         return;
     }
-    if (AW_IS_INT4(view->dtype)) {
+    const aw_format *format = aw_format_of(view->dtype);
+    if (AW_IS_INT4(format->numbers)) {
         fill_int4(&how, view, spec->quantised.scale_dtype);
-        return;
-    }
-    if (AW_IS_FP4(view->dtype)) {
+    } else if (AW_IS_FP4(format->numbers)) {
         fill_fp4(&how, view);
-        return;
+    } else {
+        fill_bytes(&how, view);
     }
-    fill_fp8(&how, view);
     for (role scales = 0; scales < ROLE_COUNT; scales++) {
         if (role_scaled_by(scales) == which && view_is_present(&operands[scales].before)) {
-            fill_fp8_scales(&how, &operands[scales].before);
+            (format->ordered ? fill_orders : fill_scales)(&how, &operands[scales].before);
         }
     }
 }

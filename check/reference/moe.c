@@ -85,10 +85,12 @@ static bounded *token_of(const aw_tensor *x, int64_t token) {
 static bounded dot(const factor *matrix, int64_t row, const bounded *vector) {
     enum { RUN = 128 };
     const int64_t depth = depth_of(matrix);
-    const int64_t scaled_row = stored_row(matrix, row) - matrix->first_scaled_row;
+    const bool ordered = aw_format_of(matrix->weight.dtype)->ordered;
+    const int64_t skipped = ordered ? 0 : matrix->first_scaled_row; /* an order serves any row */
+    const int64_t scaled_row = stored_row(matrix, row) - skipped;
     aw_tensor scaled = matrix->weight;
-    if (matrix->first_scaled_row > 0) {
-        scaled.data = (char *)scaled.data + matrix->first_scaled_row * scaled.stride[1];
+    if (skipped > 0) {
+        scaled.data = (char *)scaled.data + skipped * scaled.stride[1];
     }
     double total = 0;
     double squares = 0;
@@ -98,8 +100,11 @@ static bounded dot(const factor *matrix, int64_t row, const bounded *vector) {
         double weights[RUN];
         weight_values(&scaled, matrix->scales, matrix->matrix, scaled_row, first, count, weights);
         for (int64_t i = 0; i < count; i++) {
-            const double term = weights[i] * vector[first + i].value;
-            const double error = weights[i] * vector[first + i].tolerance;
+            const bounded *input =
+                &vector[ordered ? weight_input(&scaled, matrix->scales, matrix->matrix, first + i)
+                                : first + i];
+            const double term = weights[i] * input->value;
+            const double error = weights[i] * input->tolerance;
             total += term;
             squares += term * term;
             error_squares += error * error;

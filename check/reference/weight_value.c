@@ -20,6 +20,34 @@ void weight_values(const aw_tensor *weight, const aw_tensor *scales, int64_t mat
     }
 }
 
+int64_t weight_input(const aw_tensor *weight, const aw_tensor *scales, int64_t matrix,
+                     int64_t column) {
+    if (!aw_format_of(weight->dtype)->ordered) {
+        return column;
+    }
+    const uint32_t *order = scales->data;
+    return aw_min(order[aw_element_index(scales, matrix, 0, column)],
+                  weight->shape[weight->rank - 1] - 1);
+}
+
+void weight_row(const aw_tensor *weight, const aw_tensor *scales, int64_t matrix, int64_t row,
+                double *values) {
+    const int64_t columns = weight->shape[weight->rank - 1];
+    if (!aw_format_of(weight->dtype)->ordered) {
+        weight_values(weight, scales, matrix, row, 0, columns, values);
+        return;
+    }
+    memset(values, 0, (size_t)columns * sizeof *values);
+    for (int64_t first = 0; first < columns; first += AW_DECODED_COLUMNS) {
+        double stored[AW_DECODED_COLUMNS];
+        const int64_t count = aw_min(AW_DECODED_COLUMNS, columns - first);
+        weight_values(weight, scales, matrix, row, first, count, stored);
+        for (int64_t i = 0; i < count; i++) {
+            values[weight_input(weight, scales, matrix, first + i)] += stored[i];
+        }
+    }
+}
+
 int64_t weight_bytes(const aw_tensor *weight) {
     const int64_t matrices = weight->rank == 3 ? weight->shape[0] : 1;
     const int64_t *shape = &weight->shape[weight->rank - 2];

@@ -12,10 +12,8 @@
 #define AW_PER_TYPE(X, module, name) AW_PER_HALF_TYPE(X, module, name) X(module, name##_f32)
 
 /* The formats of quantised weights that common/formats has loaders for. */
-#define AW_INT4_FORMATS (1U << AW_INT4_G32 | 1U << AW_INT4_G64 | 1U << AW_INT4_G128)
-#define AW_FP4_FORMATS (1U << AW_MXFP4 | 1U << AW_NVFP4)
 #define AW_PORTABLE_FORMATS                                                                        \
-    (1U << AW_F8_E4M3 | 1U << AW_F8_E4M3_CHANNEL | AW_INT4_FORMATS | AW_FP4_FORMATS)
+    (AW_FP8_FORMATS | AW_INT8_FORMATS | AW_INT4_FORMATS | AW_ORDERED_FORMATS | AW_FP4_FORMATS)
 
 enum {
     AW_BLOCK_THREADS = 256, /* of every portable kernel but sort and tiled */

@@ -139,26 +139,26 @@ struct QuantisedRows {
     Quantised matrices[2];
     int rows[AW_PIECE_FEATURES];
 
+    __device__ const Quantised &matrix(int f) const { return matrices[2 * f / AW_PIECE_FEATURES]; }
+
     template <typename Piece>
     __device__ void load(int64_t piece, Piece (&pieces)[AW_PIECE_FEATURES]) const {
 #pragma unroll
         for (int f = 0; f < AW_PIECE_FEATURES; ++f) {
-            pieces[f] = Piece::load(matrices[2 * f / AW_PIECE_FEATURES], rows[f], piece);
+            pieces[f] = Piece::load(matrix(f), rows[f], piece);
         }
     }
 };
 
-// Goes on from column `done` through all the whole pieces, and returns where they end.
+// Goes through all the whole pieces, and returns where they end.
 template <typename Piece, typename T, int kRows>
-__device__ inline int64_t add_pieces(const QuantisedRows &weights, const aw_view &inputs,
-                                     const T *const (&input_rows)[kRows], int64_t done,
-                                     int64_t columns, float (&sums)[kRows][AW_PIECE_FEATURES]) {
-    constexpr int kInFlight = kRows == 1 && Piece::kColumns > 1 ? 64 / kLanes : 1;
-    const int64_t stride = Piece::kColumns == 1 ? inputs.column_stride : Piece::kColumns;
+__device__ inline int64_t add_pieces(const QuantisedRows &weights,
+                                     const T *const (&input_rows)[kRows], int64_t columns,
+                                     float (&sums)[kRows][AW_PIECE_FEATURES]) {
+    constexpr int kInFlight = kRows == 1 ? 64 / kLanes : 1;
     const int64_t end = columns / Piece::kColumns;
 #pragma unroll 1
-    for (int64_t first = done / Piece::kColumns + lane_index(); first < end;
-         first += kInFlight * kLanes) {
+    for (int64_t first = lane_index(); first < end; first += kInFlight * kLanes) {
         Piece pieces[kInFlight][AW_PIECE_FEATURES] = {};
         // Unconditional loads would be moved down to their use.
 #pragma unroll
@@ -170,7 +170,7 @@ __device__ inline int64_t add_pieces(const QuantisedRows &weights, const aw_view
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
             if (i == 0 || first + i * kLanes < end) {
-                add_dots(sums, pieces[i], input_rows, (first + i * kLanes) * stride);
+                add_dots(sums, pieces[i], input_rows, (first + i * kLanes) * Piece::kColumns);
             }
         }
     }
@@ -186,13 +186,25 @@ __device__ inline void warp_dots(const QuantisedRows &weights, const aw_view &in
     int64_t done = 0;
     if (weights.matrices[0].vectors && weights.matrices[1].vectors && inputs.vectors) {
         const int dtype = weights.matrices[0].dtype;
-        done = Fp8Piece::takes(dtype)
-                   ? add_pieces<Fp8Piece>(weights, inputs, input_rows, 0, columns, own)
-               : Fp4Piece::takes(dtype)
-                   ? add_pieces<Fp4Piece>(weights, inputs, input_rows, 0, columns, own)
-                   : add_pieces<Int4Piece>(weights, inputs, input_rows, 0, columns, own);
+        done = Fp8Piece::takes(dtype)    ? add_pieces<Fp8Piece>(weights, input_rows, columns, own)
+               : Int8Piece::takes(dtype) ? add_pieces<Int8Piece>(weights, input_rows, columns, own)
+               : Fp4Piece::takes(dtype)  ? add_pieces<Fp4Piece>(weights, input_rows, columns, own)
+                                         : add_pieces<Int4Piece>(weights, input_rows, columns, own);
     }
-    add_pieces<LonePiece>(weights, inputs, input_rows, done, columns, own);
+#pragma unroll 1
+    for (int64_t column = done + lane_index(); column < columns; column += kLanes) {
+        LonePiece pieces[AW_PIECE_FEATURES];
+        weights.load(column, pieces);
+#pragma unroll
+        for (int n = 0; n < kRows * AW_PIECE_FEATURES; ++n) {
+            const int r = n / AW_PIECE_FEATURES;
+            const int f = n % AW_PIECE_FEATURES;
+            const int64_t at =
+                input_column(weights.matrix(f), column, columns) * inputs.column_stride;
+            own[r][f] =
+                pieces[f].add_scaled(pieces[f].value * to_float(input_rows[r][at]), own[r][f]);
+        }
+    }
 #pragma unroll
     for (int n = 0; n < kRows * AW_PIECE_FEATURES; ++n) {
         const int r = n / AW_PIECE_FEATURES;

@@ -10,19 +10,25 @@ __device__ inline bool is_finite(float value) {
     return (__float_as_uint(value) & kExponent) != kExponent;
 }
 
-// Every lane gets the sum of weight[row, first + i] * input(i), for i below `count`.
+// Every lane gets the sum of weight[row, first + i] * input(i), for i below `count`. The row has
+// `columns` weights, among all of which activation order spreads those.
 template <typename Input>
-__device__ inline float row_dot(const aw_weight_stack &stack, int expert, int row, int first,
-                                int count, Input input) {
+__device__ inline float row_dot(const aw_weight_stack &stack, int expert, int row, int columns,
+                                int first, int count, Input input) {
     const aw_batch &matrices = stack.matrices;
     float sum = 0.0F;
     if (AW_IS_QUANTISED(matrices.first.dtype)) {
         const Quantised matrix =
             quantised_at(matrices.first, matrices.stride, stack.scales, expert);
+        const int begin = is_ordered(matrix) ? 0 : first;
+        const int end = is_ordered(matrix) ? columns : first + count;
 #pragma unroll 1
-        for (int i = lane_index(); i < count; i += kLanes) {
-            const LonePiece weight = LonePiece::load(matrix, row, first + i);
-            sum = weight.add_scaled(weight.value * input(i), sum);
+        for (int column = begin + lane_index(); column < end; column += kLanes) {
+            const int i = input_column(matrix, column, columns) - first;
+            if (i >= 0 && i < count) {
+                const LonePiece weight = LonePiece::load(matrix, row, column);
+                sum = weight.add_scaled(weight.value * input(i), sum);
+            }
         }
     } else {
         const f16 *weights = element<f16>(matrices.first, row, first) + expert * matrices.stride;

@@ -9,7 +9,8 @@ static bool is_aligned(int64_t stride, aw_dtype dtype) {
 bool aw_has_vector_rows(aw_matrices_view view, int64_t rows) {
     const bool starts = view.pointers || ((uintptr_t)view.data % 16 == 0 &&
                                           is_aligned(view.batch_stride, view.dtype));
-    return starts && view.column_stride == 1 &&
+    /* In activation order, each weight has to find its input. */
+    return starts && view.column_stride == 1 && !aw_is_ordered(&view.scales) &&
            (rows == 1 || is_aligned(view.row_stride, view.dtype));
 }
 

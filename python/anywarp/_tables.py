@@ -34,6 +34,7 @@ class Format(NamedTuple):
     code: int
     name: str
     packed: bool  # holds its own scales
+    ordered: bool  # and takes the order of its columns in their place
     block_rows: int  # that share a scale
     block_columns: int  # 0 is the whole row
     row_multiple: int
@@ -44,7 +45,8 @@ BY_NAME = {format.name: format for format in FORMATS}
 FP8 = BY_NAME["fp8"]
 FP8_CHANNEL = BY_NAME["fp8-channel"]
 FP8_BLOCK = (FP8.block_rows, FP8.block_columns)
-INT4 = {f.block_columns: f for f in FORMATS if f.name.startswith("int4")}  # by group size
+# By group size.
+INT4 = {f.block_columns: f for f in FORMATS if f.name.startswith("int4") and not f.ordered}
 
 
 def format_of(weight: Weight) -> Format:

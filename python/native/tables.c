@@ -37,9 +37,10 @@ static PyObject *enumerator_at(int index) {
 
 static PyObject *format_at(int code) {
     const aw_format *f = aw_format_of(code);
-    return Py_BuildValue("{si ss sN si si si}", "code", code, "name", f->name, "packed",
-                         PyBool_FromLong(f->packed), "block_rows", f->block_rows, "block_columns",
-                         f->block_columns, "row_multiple", f->row_multiple);
+    return Py_BuildValue("{si ss sN sN si si si}", "code", code, "name", f->name, "packed",
+                         PyBool_FromLong(f->packed), "ordered", PyBool_FromLong(f->ordered),
+                         "block_rows", f->block_rows, "block_columns", f->block_columns,
+                         "row_multiple", f->row_multiple);
 }
 
 static bool add_table(PyObject *module, const char *name, int count, PyObject *(*entry_at)(int)) {

@@ -2,15 +2,16 @@
 
 #include "core/elements.h"
 
-static void decode_fp8(const aw_format *format, const aw_tensor *weight, const aw_tensor *scales,
-                       int64_t matrix, int64_t row, int64_t first, int64_t end, double *values) {
+static void decode_bytes(const aw_format *format, const aw_tensor *weight, const aw_tensor *scales,
+                         int64_t matrix, int64_t row, int64_t first, int64_t end, double *values) {
     const int64_t block = aw_element_index(scales, matrix, row / format->block_rows,
                                            aw_scale_columns(format, first + 1) - 1);
     const double scale = aw_load_float(scales->data, scales->dtype, block);
     const uint8_t *codes =
         (const uint8_t *)weight->data + aw_element_index(weight, matrix, row, first);
     for (int64_t i = 0; i < end - first; i++) {
-        values[i] = aw_e4m3_to_float(codes[i]) * scale;
+        values[i] = scale * (format->numbers == AW_F8_E4M3 ? aw_e4m3_to_float(codes[i])
+                                                           : (float)(int8_t)codes[i]);
     }
 }
 
@@ -19,7 +20,7 @@ static const char *record_at(const aw_tensor *weight, int64_t matrix, int64_t ro
     const int64_t row_tile = (matrix * shape[0] + row) / AW_ROW_TILE;
     const int64_t index = row_tile * ((shape[1] + AW_RECORD_COLUMNS - 1) / AW_RECORD_COLUMNS) +
                           column / AW_RECORD_COLUMNS;
-    return (const char *)weight->data + index * AW_RECORD_BYTES(weight->dtype);
+    return (const char *)weight->data + index * AW_RECORD_BYTES(aw_formats[weight->dtype].numbers);
 }
 
 /* Columns `first` to `end` of a row, where each half of their unit has a value for each number. */
@@ -89,37 +90,45 @@ static void decode_fp4(const aw_format *format, const aw_tensor *weight, const a
 }
 
 int64_t aw_packed_bytes(aw_dtype dtype, int64_t rows, int64_t columns) {
-    if (!AW_IS_PACKED(dtype) || rows < 0 || rows % AW_ROW_TILE != 0 || columns < 0) {
+    const aw_format *format = aw_format_of(dtype);
+    if (!format->packed || rows < 0 || rows % AW_ROW_TILE != 0 || columns < 0) {
         return -1;
     }
     const int64_t records = columns / AW_RECORD_COLUMNS + (columns % AW_RECORD_COLUMNS != 0);
     int64_t bytes;
     const bool overflow = __builtin_mul_overflow(records, rows / AW_ROW_TILE, &bytes) ||
-                          __builtin_mul_overflow(bytes, AW_RECORD_BYTES(dtype), &bytes);
+                          __builtin_mul_overflow(bytes, AW_RECORD_BYTES(format->numbers), &bytes);
     return overflow ? -1 : bytes;
 }
 
 #define PLAIN(label, size)                                                                         \
     { .name = (label), .stride_bytes = (size), .bytes = (size) }
 
-#define FP8(label, rows, columns, rule)                                                            \
+#define BYTES(label, dtype, rows, columns, rule)                                                   \
     {                                                                                              \
-        .name = (label), .stride_bytes = 1, .bytes = 1, .numbers = AW_F8_E4M3,                     \
-        .block_rows = (rows), .block_columns = (columns), .scale_rule = (rule), .row_multiple = 1, \
-        .decode = decode_fp8                                                                       \
+        .name = (label), .stride_bytes = 1, .bytes = 1, .numbers = (dtype), .block_rows = (rows),  \
+        .block_columns = (columns), .scale_rule = (rule), .row_multiple = 1,                       \
+        .decode = decode_bytes                                                                     \
     }
+#define FP8(label, ...) BYTES(label, AW_F8_E4M3, __VA_ARGS__)
+#define INT8(label, ...) BYTES(label, AW_INT8_CHANNEL, 1, __VA_ARGS__)
 
-#define PACKED(label, dtype, record_bytes, columns, decoder)                                       \
+#define PACKED(label, dtype, record_bytes, columns, ...)                                           \
     {                                                                                              \
         .name = (label), .stride_bytes = 1,                                                        \
         .bytes = (double)(record_bytes) / (AW_ROW_TILE * AW_RECORD_COLUMNS), .numbers = (dtype),   \
         .block_rows = 1, .block_columns = (columns), .packed = true, .row_multiple = AW_ROW_TILE,  \
-        .decode = (decoder)                                                                        \
+        __VA_ARGS__                                                                                \
     }
 #define INT4(label, dtype)                                                                         \
-    PACKED(label, dtype, AW_INT4_RECORD_BYTES(dtype), AW_GROUP_COLUMNS(dtype), decode_int4)
+    PACKED(label, dtype, AW_INT4_RECORD_BYTES(dtype), AW_GROUP_COLUMNS(dtype),                     \
+           .decode = decode_int4)
+#define ORDERED(label, dtype)                                                                      \
+    PACKED(label, dtype, AW_INT4_RECORD_BYTES(dtype), AW_GROUP_COLUMNS(dtype),                     \
+           .decode = decode_int4, .ordered = true,                                                 \
+           .scale_rule = "the order that aw_int4_pack wrote")
 #define FP4(label, dtype)                                                                          \
-    PACKED(label, dtype, AW_FP4_RECORD_BYTES(dtype), AW_BLOCK_COLUMNS(dtype), decode_fp4)
+    PACKED(label, dtype, AW_FP4_RECORD_BYTES(dtype), AW_BLOCK_COLUMNS(dtype), .decode = decode_fp4)
 
 const aw_format aw_formats[] = {
     [AW_DTYPE_NONE] = PLAIN("none", 0),
@@ -136,6 +145,12 @@ const aw_format aw_formats[] = {
     [AW_MXFP4] = FP4("mxfp4", AW_MXFP4),
     [AW_NVFP4] = FP4("nvfp4", AW_NVFP4),
     [AW_U8] = PLAIN("uint8", 1),
+    [AW_INT8_CHANNEL] = INT8("int8-channel", 0, "a scale for each row"),
+    [AW_INT8_G32] = INT8("int8-g32", 32, "a scale for each 32 columns of a row"),
+    [AW_INT8_G128] = INT8("int8-g128", 128, "a scale for each 128 columns of a row"),
+    [AW_INT4_G32_ORDERED] = ORDERED("int4-g32-ordered", AW_INT4_G32),
+    [AW_INT4_G64_ORDERED] = ORDERED("int4-g64-ordered", AW_INT4_G64),
+    [AW_INT4_G128_ORDERED] = ORDERED("int4-g128-ordered", AW_INT4_G128),
 };
 
 const int aw_format_count = sizeof aw_formats / sizeof aw_formats[0];

@@ -13,15 +13,16 @@ typedef struct aw_format {
     int stride_bytes; /* what a stride counts; 0 if the code is no type */
     double bytes;     /* that an element takes on average, with the scales that lie among them */
     /* The rest is for quantised weights. */
-    aw_dtype numbers; /* the loader that reads them: AW_F8_E4M3, or the packed format's own */
+    aw_dtype numbers; /* the loader that reads them, named for the first format that it serves */
     int block_rows,
         block_columns;      /* that share a scale: a power of two; 0 columns is the whole row */
     const char *scale_rule; /* the same in words, for a tensor of scales */
     /* Packed weights hold their own scales and zero points, in the layout of layouts.h. The others
      * are used where they lie, beside a tensor of scales. */
     bool packed;
+    bool ordered; /* packed, with the order of its columns where the others have scales */
     int row_multiple;
-    /* Writes the exact values of columns `first` to `end` of a row, which lie in one run of
+    /* Writes the exact values of stored columns `first` to `end` of a row, which lie in one run of
      * AW_DECODED_COLUMNS. The tensors are in host memory, as the caller describes them. */
     void (*decode)(const struct aw_format *format, const aw_tensor *weight, const aw_tensor *scales,
                    int64_t matrix, int64_t row, int64_t first, int64_t end, double *values);
@@ -44,7 +45,7 @@ static inline double aw_bytes_per_weight(int32_t dtype) { return aw_format_of(dt
 static inline bool aw_is_quantised(int32_t dtype) { return aw_format_of(dtype)->decode != NULL; }
 
 static inline bool aw_needs_scales(int32_t dtype) {
-    return aw_is_quantised(dtype) && !aw_format_of(dtype)->packed;
+    return aw_format_of(dtype)->scale_rule != NULL;
 }
 
 /* Of a matrix. -1 if the format is not packed, or no matrix has this shape. */
@@ -52,10 +53,13 @@ int64_t aw_packed_bytes(aw_dtype dtype, int64_t rows, int64_t columns);
 
 /* The shape of one matrix's tensor of scales. */
 static inline int64_t aw_scale_rows(const aw_format *format, int64_t rows) {
-    return (rows + format->block_rows - 1) / format->block_rows;
+    return format->ordered ? 1 : (rows + format->block_rows - 1) / format->block_rows;
 }
 
 static inline int64_t aw_scale_columns(const aw_format *format, int64_t columns) {
+    if (format->ordered) {
+        return columns;
+    }
     return format->block_columns ? (columns + format->block_columns - 1) / format->block_columns
                                  : 1;
 }

@@ -1,6 +1,6 @@
 /* The layout of quantised weights, in plain C that the kernels include too.
  *
- * FP8 is the checkpoint's own: a byte for each weight, and a scale for each block or row.
+ * FP8 and int8 are the checkpoint's own: a byte for each weight, and a tensor of scales.
  *
  * Packed int4 is private, and the same on every device. A matrix is row tiles of 8 rows. A row tile
  * is a record for each 128 columns, the last padded with weights of 0. A record holds:
@@ -45,7 +45,8 @@ enum {
 #define AW_IS_INT4(dtype) ((dtype) >= AW_INT4_G32 && (dtype) <= AW_INT4_G128)
 #define AW_IS_FP4(dtype) ((dtype) == AW_MXFP4 || (dtype) == AW_NVFP4)
 #define AW_IS_PACKED(dtype) (AW_IS_INT4(dtype) || AW_IS_FP4(dtype))
-#define AW_IS_QUANTISED(dtype) ((dtype) >= AW_F8_E4M3 && (dtype) <= AW_NVFP4)
+#define AW_IS_BYTES(dtype) ((dtype) == AW_F8_E4M3 || (dtype) == AW_INT8_CHANNEL)
+#define AW_IS_QUANTISED(dtype) ((dtype) >= AW_F8_E4M3)
 /* Of int4. */
 #define AW_GROUP_COLUMNS(dtype) (32 << ((dtype)-AW_INT4_G32))
 #define AW_RECORD_GROUPS(dtype) (4 >> ((dtype)-AW_INT4_G32))
@@ -65,15 +66,23 @@ enum {
 #define AW_UNIT_OFFSET(row, unit) (((row)*4 + ((unit) ^ ((row) >> 1))) * AW_UNIT_BYTES)
 #define AW_WORD_OFFSET(row, group) (AW_RECORD_NUMBER_BYTES + (group)*AW_GROUP_WORD_BYTES + (row)*4)
 
-/* The scales of FP8 matrices, with strides in elements. Row r of a matrix is in row
- * (first_row + r) >> row_shift of its scales, and column c in column c / AW_FP8_BLOCK. All zeros
- * for any other type. */
+/* Sets of formats, for aw_caps. */
+#define AW_FP8_FORMATS (1U << AW_F8_E4M3 | 1U << AW_F8_E4M3_CHANNEL)
+#define AW_INT8_FORMATS (1U << AW_INT8_CHANNEL | 1U << AW_INT8_G32 | 1U << AW_INT8_G128)
+#define AW_INT4_FORMATS (1U << AW_INT4_G32 | 1U << AW_INT4_G64 | 1U << AW_INT4_G128)
+#define AW_ORDERED_FORMATS                                                                         \
+    (1U << AW_INT4_G32_ORDERED | 1U << AW_INT4_G64_ORDERED | 1U << AW_INT4_G128_ORDERED)
+#define AW_FP4_FORMATS (1U << AW_MXFP4 | 1U << AW_NVFP4)
+
+/* The scales of FP8 or int8 matrices, with strides in elements. Row r of a matrix is in row
+ * (first_row + r) >> row_shift of its scales, and column c in column c >> column_shift. If the type
+ * is AW_I32, they are the activation order of int4 ones instead. All zeros for any other format. */
 typedef struct aw_scales {
     char *data;
     int64_t batch_stride, row_stride, column_stride;
     int32_t dtype;
     int32_t first_row; /* below 1 << row_shift */
-    int32_t row_shift;
+    int32_t row_shift, column_shift;
 } aw_scales;
 
 /* Biases and the like: a row of floats for each expert, or just one. All zeros where absent. */

@@ -18,12 +18,14 @@ aw_matrices_view aw_weights_of(const aw_tensor *values, const aw_tensor *scales)
     if (aw_needs_scales(values->dtype)) {
         const aw_format *format = aw_format_of(values->dtype);
         const aw_matrices_view own = aw_matrices_of(scales);
+        const int group = format->block_columns ? format->block_columns : AW_RECORD_COLUMNS;
         weights.scales = (aw_scales){.data = own.data,
                                      .batch_stride = own.batch_stride,
-                                     .row_stride = own.row_stride,
+                                     .row_stride = format->ordered ? 0 : own.row_stride,
                                      .column_stride = format->block_columns ? own.column_stride : 0,
                                      .dtype = own.dtype,
-                                     .row_shift = __builtin_ctz((unsigned)format->block_rows)};
+                                     .row_shift = __builtin_ctz((unsigned)format->block_rows),
+                                     .column_shift = __builtin_ctz((unsigned)group)};
     }
     return weights;
 }

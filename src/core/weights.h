@@ -23,6 +23,8 @@ aw_matrices_view aw_matrices_of(const aw_tensor *tensor);
 /* The same for weights and their scales, which are absent unless the format needs them. */
 aw_matrices_view aw_weights_of(const aw_tensor *values, const aw_tensor *scales);
 
+static inline bool aw_is_ordered(const aw_scales *scales) { return scales->dtype == AW_I32; }
+
 /* Makes an element the first. Weights are moved by aw_weights_from, which minds their scales. */
 void aw_move_view(aw_matrices_view *view, int64_t matrix, int64_t row, int64_t column);
 

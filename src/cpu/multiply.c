@@ -50,8 +50,19 @@ int64_t aw_task_features(aw_method method, aw_weight_set weights, int64_t most, 
                        whole_step ? AW_FEATURE_STEP : AW_FEATURE_STEP / 2);
 }
 
-static void stage_inputs(aw_method method, const aw_block *b, int64_t first, int64_t terms,
-                         aw_scratch *scratch) {
+/* As aw_loops' stage, from term `first` of an activation order. */
+static void stage_in_order(aw_cpu_matrix row, const aw_scales *order, int64_t columns,
+                           int64_t first, int64_t terms, float *words) {
+    const int32_t *sources = (const int32_t *)order->data + first * order->column_stride;
+    for (int64_t i = 0; i < terms; i++) {
+        const int64_t source = aw_min((uint32_t)sources[i * order->column_stride], columns - 1);
+        words[i] = aw_load_float(row.data + source * row.column_bytes, row.dtype, 0);
+    }
+    memset(words + terms, 0, (size_t)(aw_round_up(terms, AW_STAGED_TERMS) - terms) * sizeof *words);
+}
+
+static void stage_inputs(aw_method method, const aw_block *b, const aw_scales *scales,
+                         int64_t first, int64_t terms, aw_scratch *scratch) {
     const aw_loops *loops = method.loops;
     const bool quantised = AW_IS_QUANTISED(b->weights.values.dtype);
     void (*stage)(aw_cpu_matrix, int64_t, float *) = loops->stage;
@@ -63,7 +74,12 @@ static void stage_inputs(aw_method method, const aw_block *b, int64_t first, int
     const int64_t staged = aw_round_up(terms, AW_STAGED_TERMS);
     for (int64_t i = 0; i < b->rows; i++) {
         float *words = method.blocked ? scratch->inputs.blocked[i] : scratch->inputs.streamed[i];
-        stage(aw_cpu_corner(b->inputs, b->row_of ? b->row_of[i] : i, first), terms, words);
+        const aw_cpu_matrix row = aw_cpu_corner(b->inputs, b->row_of ? b->row_of[i] : i, 0);
+        if (aw_is_ordered(scales)) {
+            stage_in_order(row, scales, b->terms, first, terms, words);
+        } else {
+            stage(aw_cpu_corner(row, 0, first), terms, words);
+        }
         if (quantised && staged % AW_RECORD_COLUMNS != 0) {
             memset(words + staged, 0,
                    (size_t)(AW_RECORD_COLUMNS - staged % AW_RECORD_COLUMNS) * sizeof *words);
@@ -71,15 +87,13 @@ static void stage_inputs(aw_method method, const aw_block *b, int64_t first, int
     }
 }
 
-/* Then the loops leave the scales out, and they multiply the whole sums. */
-static bool is_scaled_by_row(const aw_scales *scales) {
-    return scales->data && scales->row_shift == 0;
-}
-
-/* NVFP4's, which the loops leave out too. Without terms there is no record to hold one. */
+/* NVFP4's, which the loops leave out. Without terms there is no record to hold one. */
 static void apply_global_scales(aw_cpu_matrix weights, const aw_block *b, int64_t first,
                                 aw_scratch *scratch) {
-    for (int64_t f = 0; b->terms > 0 && f < b->features; f += AW_ROW_TILE) {
+    if (!weights.data || weights.dtype != AW_NVFP4 || b->terms == 0) {
+        return;
+    }
+    for (int64_t f = 0; f < b->features; f += AW_ROW_TILE) {
         float scale;
         memcpy(&scale, aw_cpu_corner(weights, f, 0).data + AW_GLOBAL_SCALE_OFFSET, sizeof scale);
         for (int64_t i = 0; i < b->rows; i++) {
@@ -90,45 +104,15 @@ static void apply_global_scales(aw_cpu_matrix weights, const aw_block *b, int64_
     }
 }
 
-static void scale_sums(const aw_cpu_weights *weights, const aw_block *b, int64_t first,
-                       aw_scratch *scratch) {
-    if (weights->values.data && weights->values.dtype == AW_NVFP4) {
-        apply_global_scales(weights->values, b, first, scratch);
-    }
-    const aw_scales *scales = &weights->scales;
-    for (int64_t f = 0; is_scaled_by_row(scales) && f < b->features; f++) {
-        const float scale = aw_load_float(scales->data, scales->dtype, f * scales->row_stride);
-        for (int64_t i = 0; i < b->rows; i++) {
-            scratch->sums[i][first + f] *= scale;
-        }
-    }
-}
-
-static void stage_scales(const aw_scales *from, int64_t first, const aw_slice *slice,
-                         aw_block_scales *to) {
-    to->first_row = from->first_row;
-    for (int64_t row = 0; row * AW_FP8_BLOCK < from->first_row + slice->features; row++) {
-        for (int64_t column = 0; column * AW_FP8_BLOCK < slice->terms; column++) {
-            const int64_t at =
-                row * from->row_stride + (first / AW_FP8_BLOCK + column) * from->column_stride;
-            const float scale =
-                is_scaled_by_row(from) ? 1 : aw_load_float(from->data, from->dtype, at);
-            to->values[row][column] = scale * AW_FP8_FACTOR;
-        }
-    }
-}
-
-/* Gives the slice its weights, from term `first` on. */
-static void multiply_slice(aw_method method, const aw_cpu_weights *weights, int64_t first,
-                           aw_slice slice) {
-    aw_block_scales scales;
-    scales.first_row = 0;
-    if (weights->values.dtype == AW_F8_E4M3) {
-        stage_scales(&weights->scales, first, &slice, &scales);
-    }
-    slice.weights = aw_cpu_corner(weights->values, 0, first);
-    slice.scales = &scales;
+/* Gives the slice its weights. */
+static void multiply_slice(aw_method method, const aw_cpu_weights *weights, aw_slice slice) {
+    slice.weights = aw_cpu_corner(weights->values, 0, slice.first_term);
+    slice.scales = weights->scales;
     method.loop(&slice);
+}
+
+static bool is_same_order(const aw_scales *a, const aw_scales *b) {
+    return a->data == b->data && a->column_stride == b->column_stride;
 }
 
 void aw_multiply(aw_method method, const aw_block *b, aw_scratch *scratch) {
@@ -150,18 +134,22 @@ void aw_multiply(aw_method method, const aw_block *b, aw_scratch *scratch) {
                           .panel = scratch->panel,
                           .rows = b->rows,
                           .features = b->features,
+                          .first_term = first,
                           .terms = aw_min(depth, b->terms - first)};
-        stage_inputs(method, b, first, slice.terms, scratch);
+        stage_inputs(method, b, &b->weights.scales, first, slice.terms, scratch);
         const aw_cpu_weights *last = &b->weights;
         if (b->second.values.data) {
             last = &b->second;
             slice.next = aw_cpu_corner(last->values, 0, first).data;
-            multiply_slice(method, &b->weights, first, slice);
+            multiply_slice(method, &b->weights, slice);
             slice.sums += AW_SECOND_SUMS;
+            if (aw_is_ordered(&last->scales) && !is_same_order(&last->scales, &b->weights.scales)) {
+                stage_inputs(method, b, &last->scales, first, slice.terms, scratch);
+            }
         }
         slice.next = next;
-        multiply_slice(method, last, first, slice);
+        multiply_slice(method, last, slice);
     }
-    scale_sums(&b->weights, b, 0, scratch);
-    scale_sums(&b->second, b, AW_SECOND_SUMS, scratch);
+    apply_global_scales(b->weights.values, b, 0, scratch);
+    apply_global_scales(b->second.values, b, AW_SECOND_SUMS, scratch);
 }

@@ -57,9 +57,8 @@ static inline void aw_add_scaled(float *restrict to, float factor, const float *
     }
 }
 
-/* Those whose numbers the loops have a loader for, and whose scales aw_multiply can apply. */
+/* The loops take any block of scales whose sides are powers of two, from 32 to 128 columns. */
 #define AW_CPU_FORMATS                                                                             \
-    (1U << AW_F8_E4M3 | 1U << AW_F8_E4M3_CHANNEL | 1U << AW_INT4_G32 | 1U << AW_INT4_G64 |         \
-     1U << AW_INT4_G128 | 1U << AW_MXFP4 | 1U << AW_NVFP4)
+    (AW_FP8_FORMATS | AW_INT8_FORMATS | AW_INT4_FORMATS | AW_ORDERED_FORMATS | AW_FP4_FORMATS)
 
 #endif

@@ -27,6 +27,7 @@ static inline aw_loader aw_loader_of(aw_dtype weights) {
     case AW_BF16:
         return AW_LOADER_PLAIN;
     case AW_F8_E4M3:
+    case AW_INT8_CHANNEL:
         return AW_LOADER_FP8;
     case AW_MXFP4:
     case AW_NVFP4:

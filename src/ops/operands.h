@@ -8,7 +8,6 @@
 #define AW_TYPE(dtype) (1U << (dtype))
 #define AW_FLOATS (AW_TYPE(AW_F32) | AW_TYPE(AW_F16) | AW_TYPE(AW_BF16))
 #define AW_INTEGERS (AW_TYPE(AW_I32) | AW_TYPE(AW_I64))
-#define AW_INT4_TYPES (AW_TYPE(AW_INT4_G32) | AW_TYPE(AW_INT4_G64) | AW_TYPE(AW_INT4_G128))
 
 typedef enum aw_role {
     AW_INPUT,

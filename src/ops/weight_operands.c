@@ -78,8 +78,9 @@ aw_status aw_add_weight(aw_operands *operands, const char *name, aw_tensor *weig
     AW_TRY(aw_add_operand(operands, name, weight, role, rank, AW_TYPE(weight->dtype)));
     if (weight->shape[rank - 1] > 1 && weight->stride[rank - 1] != 1) {
         return AW_FAIL(AW_INVALID_ARGUMENT,
-                       "%s.stride[%d] is %" PRId64 ", but the rows of FP8 weights are contiguous",
-                       name, rank - 1, weight->stride[rank - 1]);
+                       "%s.stride[%d] is %" PRId64 ", but the rows of %s weights are contiguous",
+                       name, rank - 1, weight->stride[rank - 1],
+                       aw_format_of(weight->dtype)->numbers == AW_F8_E4M3 ? "FP8" : "int8");
     }
     return AW_OK;
 }
@@ -97,11 +98,12 @@ aw_status aw_add_scales(aw_operands *operands, const char *name, aw_tensor *scal
         return AW_OK;
     }
     const int last = weight->rank - 1;
-    AW_TRY(aw_add_operand(operands, name, scales, role, weight->rank, AW_FLOATS));
+    const aw_format *format = aw_format_of(weight->dtype);
+    AW_TRY(aw_add_operand(operands, name, scales, role, weight->rank,
+                          format->ordered ? AW_TYPE(AW_I32) : AW_FLOATS));
     if (weight->rank == 3) {
         AW_TRY(aw_expect_size(name, scales, 0, weight->shape[0], "one for each matrix"));
     }
-    const aw_format *format = aw_format_of(weight->dtype);
     AW_TRY(aw_expect_size(name, scales, last - 1, aw_scale_rows(format, rows), format->scale_rule));
     return aw_expect_size(name, scales, last, aw_scale_columns(format, weight->shape[last]),
                           format->scale_rule);

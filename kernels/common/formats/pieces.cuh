@@ -1,13 +1,14 @@
 // Every loader. A Piece is what a lane loads of one row at a time: kColumns weights with one scale.
 #pragma once
 
+#include "common/formats/bytes.cuh"
 #include "common/formats/fp4.cuh"
-#include "common/formats/fp8.cuh"
 #include "common/formats/int4.cuh"
 
 namespace aw {
 
-// One weight of any format, for rows that are unaligned and for the ends of the others.
+// One weight of any format, for rows that are unaligned or in activation order, and for the ends of
+// the others.
 struct LonePiece {
     static constexpr int kColumns = 1;
     float value, scale;
@@ -15,11 +16,12 @@ struct LonePiece {
     __device__ static bool takes(int dtype) { return AW_IS_QUANTISED(dtype); }
 
     __device__ static LonePiece load(const Quantised &matrix, int row, uint64_t column) {
-        if (matrix.dtype == AW_F8_E4M3) {
+        if (AW_IS_BYTES(matrix.dtype)) {
             const unsigned byte =
                 load_as<uint8_t>(matrix.numbers + row * matrix.row_stride + column);
-            return {fp8_number(byte) * kFp8Shortfall,
-                    Fp8Scale::load(matrix, row, column / AW_FP8_BLOCK).value()};
+            return {matrix.dtype == AW_F8_E4M3 ? fp8_number(byte) * kFp8Shortfall
+                                               : int8_number(byte),
+                    StoredScale::load(matrix, row, column).value()};
         }
         const uint64_t unit = column / AW_UNIT_COLUMNS;
         if (AW_IS_FP4(matrix.dtype)) {

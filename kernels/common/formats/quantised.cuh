@@ -10,12 +10,12 @@ namespace aw {
 struct Quantised {
     const char *numbers, *scales;
     int64_t row_stride, scale_row_stride, scale_column_stride;
-    int dtype, scale_dtype, first_row, row_shift, vectors;
+    int dtype, scale_dtype, first_row, row_shift, column_shift, vectors;
 };
 
 __device__ inline Quantised quantised_at(const aw_view &first, int64_t stride,
                                          const aw_scales &scales, int index) {
-    const int size = scales.dtype == AW_F32 ? 4 : 2;
+    const int size = scales.dtype == AW_F16 || scales.dtype == AW_BF16 ? 2 : 4;
     return {first.data + index * stride,
             scales.data + index * scales.batch_stride * size,
             first.row_stride,
@@ -25,6 +25,7 @@ __device__ inline Quantised quantised_at(const aw_view &first, int64_t stride,
             scales.dtype,
             scales.first_row,
             scales.row_shift,
+            scales.column_shift,
             first.vectors};
 }
 
@@ -40,12 +41,24 @@ __device__ inline Quantised either(bool first, const Quantised &a, const Quantis
             pick(a.scale_dtype, b.scale_dtype),
             pick(a.first_row, b.first_row),
             pick(a.row_shift, b.row_shift),
+            pick(a.column_shift, b.column_shift),
             pick(a.vectors, b.vectors)};
 }
 
 template <typename V> __device__ inline V load_as(const void *from) {
     typedef V __attribute__((may_alias)) Aliasing;
     return *static_cast<const Aliasing *>(from);
+}
+
+__device__ inline bool is_ordered(const Quantised &matrix) { return matrix.scale_dtype == AW_I32; }
+
+// Of the inputs, the one that a column of weights multiplies.
+template <typename Index>
+__device__ inline Index input_column(const Quantised &matrix, Index column, Index columns) {
+    return is_ordered(matrix)
+               ? min(load_as<unsigned>(matrix.scales + column * matrix.scale_column_stride),
+                     static_cast<unsigned>(columns - 1))
+               : column;
 }
 
 __device__ inline uint4 load_16_bytes(const char *from) {

@@ -39,11 +39,11 @@ template <> __device__ inline uint32_t widen_fp8<bf16>(uint32_t bytes, int half)
     return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
-__device__ inline Fp8Scale load_block_scale(const aw_scales &scales, int matrix, int row,
-                                            int block) {
+__device__ inline StoredScale load_block_scale(const aw_scales &scales, int matrix, int row,
+                                               int block) {
     const int64_t at = matrix * scales.batch_stride + block * scales.column_stride +
                        unsigned(scales.first_row + row) / AW_FP8_BLOCK * scales.row_stride;
-    return Fp8Scale::load(scales.data + (at << (scales.dtype == AW_F32 ? 2 : 1)), scales.dtype);
+    return StoredScale::load(scales.data + (at << (scales.dtype == AW_F32 ? 2 : 1)), scales.dtype);
 }
 
 // One row's group of int4 weights.

@@ -194,7 +194,7 @@ template <typename T, Format kFormat> struct Dense {
             const int row = min(tile.first_n + row_tile * AW_ROW_TILE, args.n - 1);
 #pragma unroll 1
             for (int k_tile = 0; k_tile < k_tiles(); ++k_tile, state.advance()) {
-                const Fp8Scale scale =
+                const StoredScale scale =
                     load_block_scale(args.scales, tile.matrix, row, first_k_tile() + k_tile);
                 shared.empty[state.index].wait(state.phase ^ 1);
                 if (row_tile == lane_index()) {

@@ -205,7 +205,7 @@ struct Grouped {
                         shared.want_job.arrive();
                     }
                     const bool scales = kFormat == kFp8 && producer >= kLanes;
-                    const Fp8Scale scale = scales ? load_scale(job, n, first_k) : Fp8Scale();
+                    const StoredScale scale = scales ? load_scale(job, n, first_k) : StoredScale();
                     shared.stage_empty[state.index].wait(state.phase ^ 1);
                     if (producer == 0) {
                         load_weights(job, stage, full, n, first_k);
@@ -249,7 +249,7 @@ struct Grouped {
     }
 
     // Of the tile's row tile that has this lane's number.
-    __device__ Fp8Scale load_scale(const Job &job, int n, int first_k) const {
+    __device__ StoredScale load_scale(const Job &job, int n, int first_k) const {
         static_assert(kFormat != kFp8 || 2 * kBoxRowTiles == kLanes, "a lane for each row tile");
         const aw_grouped_product &product = args.products[job.product];
         const bool second = lane_index() >= kBoxRowTiles;

@@ -196,7 +196,7 @@ static aw_status launch_block(aw_gpu *gpu, const aw_problem *problem, aw_tile_si
     for (int64_t pass = 0; pass * cuts.pass_columns < problem->hidden; pass++) {
         AW_TRY(launch_pass(&call, config_of(problem, size), pass, cuts.pass_columns));
     }
-    return aw_moe_end(&call, (aw_view){0});
+    return aw_moe_end(&call);
 }
 
 static const char *grouped_refusal(const aw_device_props *props, const aw_problem *problem) {

@@ -63,7 +63,7 @@ struct WideToken {
                 const int width =
                     shape.chunks * AW_STREAM_CHUNK_COLUMNS(shape.dtype) - shape.absent_columns;
                 const float *inputs = wide_row(args, own, row(slot));
-                const float dot = row_dot(args.downs[own], id, column, 0, width,
+                const float dot = row_dot(args.downs[own], id, column, width, 0, width,
                                           [=](int i) { return __ldcg(inputs + i); });
                 total +=
                     own ? shared_weight * dot

@@ -254,7 +254,7 @@ class Pipeline {
         cp_async_wait_all();
     }
 
-    Fp8Scale newest_scale_ = {}; // of box lane % 2 in chunk lane / 2
+    StoredScale newest_scale_ = {}; // of box lane % 2 in chunk lane / 2
     float older_scale_ = 0.0F;
     int warp_;
     char *data_;

@@ -85,8 +85,7 @@ aw_status aw_moe_sort(const aw_moe_call *call);
 aw_combine_args aw_moe_sum_of(const aw_moe_call *call);
 aw_status aw_moe_combine(const aw_moe_call *call);
 
-/* A call's last step, which mends an overflow of fp16. `logits` is absent unless the call has
- * left its routes unwritten. */
-aw_status aw_moe_end(const aw_moe_call *call, aw_view logits);
+/* A call's last step, which mends an overflow of fp16. */
+aw_status aw_moe_end(const aw_moe_call *call);
 
 #endif

@@ -200,6 +200,7 @@ template <typename T, typename Piece> struct PlainPieces {
 template <typename T, typename Piece> struct QuantisedPieces {
     static constexpr int kSize = Piece::kColumns;
     Piece pieces[AW_DOWN_FEATURES];
+    int offset = 0; // of a lone weight's input from its own column
 
     __device__ static bool takes(int dtype) { return Piece::takes(dtype); }
 
@@ -213,10 +214,14 @@ template <typename T, typename Piece> struct QuantisedPieces {
             pieces[i] =
                 Piece::load(matrix, min(first_feature + i, args.hidden - 1), column / kSize);
         }
+        if (kSize == 1) {
+            offset =
+                input_column<int>(matrix, column, shared ? args.shared_width : args.width) - column;
+        }
     }
 
     __device__ void multiply(const T *activations, float (&dots)[1][AW_DOWN_FEATURES]) const {
-        add_dots<T, Piece, 1>(dots, pieces, {activations}, 0);
+        add_dots<T, Piece, 1>(dots, pieces, {activations}, offset);
     }
 };
 
@@ -312,6 +317,7 @@ __device__ void decode_down(const aw_down_args &args) {
         if (args.vectors) {
             add_steps<T, QuantisedPieces<T, Int4Piece>, true>(sums, args, token, own_feature);
             add_steps<T, QuantisedPieces<T, Fp8Piece>, true>(sums, args, token, own_feature);
+            add_steps<T, QuantisedPieces<T, Int8Piece>, true>(sums, args, token, own_feature);
             add_steps<T, QuantisedPieces<T, Fp4Piece>, true>(sums, args, token, own_feature);
         } else {
             add_steps<T, QuantisedPieces<T, LonePiece>, true>(sums, args, token, own_feature);

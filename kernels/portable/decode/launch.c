@@ -182,7 +182,7 @@ static aw_status decode_launch(void *gpu, const aw_problem *problem, void *works
     }
     AW_TRY(launch_gate_up(&call));
     AW_TRY(launch_down(&call));
-    return aw_moe_end(&call, (aw_view){0});
+    return aw_moe_end(&call);
 }
 
 static const char *decode_refusal(const aw_device_props *props, const aw_problem *problem) {

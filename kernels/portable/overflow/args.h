@@ -16,12 +16,10 @@ typedef struct aw_expert_weights {
 /* Mends the tokens of `result` that overflowed in fp16, and copies it to y if that is elsewhere. */
 typedef struct aw_overflow_args {
     aw_routes routes;
-    aw_view logits; /* where present, the routes are written from them */
     aw_view x, result, y;
     aw_expert_weights routed, shared;
     const float *gate_logits; /* NULL if the shared expert has no gate */
     int32_t hidden;
-    aw_scoring scoring;
 } aw_overflow_args;
 
 #endif

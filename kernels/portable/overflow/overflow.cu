@@ -51,10 +51,11 @@ struct NSlice {
             const int count = min(kStepFeatures, weights.width - done);
 #pragma unroll 1
             for (int i = warp_index(); i < count; i += kBlockWarps) {
-                const float gate = row_dot(weights.gate, expert, done + i, 0, args.hidden, x);
-                const float up = gating.ungated
-                                     ? 1.0F
-                                     : row_dot(weights.up, expert, done + i, 0, args.hidden, x);
+                const float gate =
+                    row_dot(weights.gate, expert, done + i, args.hidden, 0, args.hidden, x);
+                const float up = gating.ungated ? 1.0F
+                                                : row_dot(weights.up, expert, done + i, args.hidden,
+                                                          0, args.hidden, x);
                 if (lane_index() == 0) {
                     activations[i] =
                         gate_one(gating, gate, up, before, biases_of(gating, expert, done + i));
@@ -63,8 +64,8 @@ struct NSlice {
             __syncthreads();
 #pragma unroll 1
             for (int column = warp_index(); column < columns; column += kBlockWarps) {
-                const float sum = row_dot(weights.down, expert, first + column, done, count,
-                                          [&](int i) { return activations[i]; });
+                const float sum = row_dot(weights.down, expert, first + column, weights.width, done,
+                                          count, [&](int i) { return activations[i]; });
                 if (lane_index() == 0) {
                     const float bias =
                         done == 0 ? float_at(weights.down_bias, expert, first + column) : 0.0F;
@@ -80,12 +81,6 @@ __device__ inline void redo_token(const aw_overflow_args &args, int token) {
     __shared__ float sums[kSliceColumns];
     __shared__ float activations[kStepFeatures];
     const aw_routes &routes = args.routes;
-    if (args.logits.data != nullptr && warp_index() == 0) {
-        route_plainly(args.scoring, args.logits, token, routes,
-                      [&](int slot, int id, float weight) {
-                          store_route(routes.ids, routes.weights, token, slot, id, weight);
-                      });
-    }
 #pragma unroll 1
     for (int first = 0; first < args.hidden; first += kSliceColumns) {
         const NSlice slice = {args, token,      first, min(kSliceColumns, args.hidden - first),

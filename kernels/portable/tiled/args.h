@@ -18,8 +18,8 @@ enum {
     AW_TILED_DEPTH_BYTES = 128,
     AW_TILED_MAX_STAGES = 3,
     /* Quantised weights have a ring of their own: loaders.cuh. */
-    AW_FP8_STAGES = 4,
-    AW_FP8_STAGE_BYTES = 8320,
+    AW_BYTE_STAGES = 4,
+    AW_BYTE_STAGE_BYTES = 8320,
     AW_PACKED_STAGES = 5,
     AW_PACKED_STAGE_BYTES = 5248
 };

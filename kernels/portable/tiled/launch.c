@@ -9,13 +9,13 @@ static int stage_bytes(int tile_rows, aw_dtype weights) {
     if (AW_IS_PACKED(weights)) {
         return input_bytes + AW_PACKED_STAGE_BYTES;
     }
-    return input_bytes + (weights == AW_F8_E4M3 ? AW_FP8_STAGE_BYTES : 2 * input_bytes);
+    return input_bytes + (AW_IS_BYTES(weights) ? AW_BYTE_STAGE_BYTES : 2 * input_bytes);
 }
 
 static int stages_for(const aw_device_props *props, int tile_rows, aw_dtype weights) {
-    const int most = AW_IS_PACKED(weights)   ? AW_PACKED_STAGES
-                     : weights == AW_F8_E4M3 ? AW_FP8_STAGES
-                                             : AW_TILED_MAX_STAGES;
+    const int most = AW_IS_PACKED(weights)  ? AW_PACKED_STAGES
+                     : AW_IS_BYTES(weights) ? AW_BYTE_STAGES
+                                            : AW_TILED_MAX_STAGES;
     /* Without asynchronous copies, a third stage would only keep other blocks out. */
     const bool deep = props->compute_capability >= 80 &&
                       most * stage_bytes(tile_rows, weights) <= props->shared_bytes;

@@ -16,15 +16,16 @@ constexpr int kStepColumns = AW_TILED_DEPTH_BYTES / 2;
 // A block's weight rows: as many features, or the gate and then the up rows of half as many.
 struct TileWeights {
     Quantised first, second;
-    int first_feature, second_feature, features;
+    int first_feature, second_feature, features, columns;
 
     __device__ static TileWeights of(const aw_product_args &args, int expert, int first_feature,
                                      bool gated) {
         const Quantised weight =
             quantised_at(args.weight.first, args.weight.stride, args.weight_scales, expert);
         const Quantised up = quantised_at(args.up.first, args.up.stride, args.up_scales, expert);
-        return {weight, either(gated, up, weight), first_feature,
-                first_feature + (gated ? 0 : AW_SMALL_TOKENS), args.n};
+        return {weight,        either(gated, up, weight),
+                first_feature, first_feature + (gated ? 0 : AW_SMALL_TOKENS),
+                args.n,        static_cast<int>(args.k)};
     }
 
     __device__ Quantised matrix(int row) const {
@@ -72,6 +73,13 @@ __device__ inline unsigned exact_pair(bf16, unsigned halves) {
 }
 __device__ inline unsigned exact_pair(f16, unsigned halves) { return halves; }
 
+template <typename T> __device__ inline unsigned pair_of(float first, float second) {
+    const T both[2] = {from_float<T>(first), from_float<T>(second)};
+    unsigned bits;
+    memcpy(&bits, both, sizeof bits);
+    return bits;
+}
+
 template <typename Places> struct PackedStage {
     using Numbers = StagedNumbers<2>;
     static constexpr int kStages = AW_PACKED_STAGES;
@@ -108,6 +116,8 @@ template <typename Places> struct PackedStage {
 // `pair`: the numbers of an even column and the next, as two T. A column is given as a multiple of
 // 8 and the rest.
 struct Int4Stage : PackedStage<Int4Records> {
+    static constexpr bool kTakesOrder = true;
+
     __device__ float number(int row, unsigned eights, unsigned rest) const {
         const unsigned unit = eights / AW_UNIT_COLUMNS;
         return int4_number_at(numbers.at(row, unit), eights % AW_UNIT_COLUMNS + rest,
@@ -144,6 +154,8 @@ struct Int4Stage : PackedStage<Int4Records> {
 // A group is a unit. Its scale is MXFP4's own, or NVFP4's global one: each of NVFP4's block scales
 // goes into its numbers, which 16 bits still hold exactly.
 struct Fp4Stage : PackedStage<Fp4Records> {
+    static constexpr bool kTakesOrder = false;
+
     struct View {
         const Fp4Stage &stage;
         bool nv;
@@ -158,11 +170,7 @@ struct Fp4Stage : PackedStage<Fp4Records> {
 
         template <typename T>
         __device__ unsigned pair(int row, unsigned eights, unsigned rest) const {
-            const T both[2] = {from_float<T>(number(row, eights, rest)),
-                               from_float<T>(number(row, eights, rest + 1))};
-            unsigned bits;
-            memcpy(&bits, both, sizeof bits);
-            return bits;
+            return pair_of<T>(number(row, eights, rest), number(row, eights, rest + 1));
         }
     };
 
@@ -189,10 +197,12 @@ struct Fp4Stage : PackedStage<Fp4Records> {
     };
 };
 
-struct Fp8Stage {
+template <int kNumbers> struct ByteStage {
+    static constexpr bool kFp8 = kNumbers == AW_F8_E4M3;
+    static constexpr bool kTakesOrder = false;
     using Numbers = StagedNumbers<4>;
-    static constexpr int kStages = AW_FP8_STAGES;
-    static constexpr float kShortfall = kFp8Shortfall;
+    static constexpr int kStages = AW_BYTE_STAGES;
+    static constexpr float kShortfall = kFp8 ? kFp8Shortfall : 1.0F;
     static constexpr int kCopies = Numbers::kCopies;
     Numbers numbers;
 
@@ -214,48 +224,58 @@ struct Fp8Stage {
     }
 
     __device__ float number(int row, unsigned eights, unsigned rest) const {
-        return fp8_number(load_as<uint8_t>(numbers.at(row, eights / 16) + eights % 16 + rest));
+        const unsigned byte = load_as<uint8_t>(numbers.at(row, eights / 16) + eights % 16 + rest);
+        return kFp8 ? fp8_number(byte) : int8_number(byte);
     }
 
     template <typename T> __device__ unsigned pair(int row, unsigned eights, unsigned rest) const {
         const unsigned bytes = load_as<uint16_t>(numbers.at(row, eights / 16) + eights % 16 + rest);
-        return exact_pair(T{}, fp8_pair((bytes << 8 & 0xFFFFU) | bytes << 16));
+        return kFp8 ? exact_pair(T{}, fp8_pair((bytes << 8 & 0xFFFFU) | bytes << 16))
+                    : pair_of<T>(int8_number(bytes), int8_number(bytes >> 8));
     }
 
     // A warp's rows lie in at most two blocks, whose scales it reads from where they are. Or else
-    // each has a scale of its own, which is found in the cache when it is wanted.
+    // each has scales of its own, which are found in the cache when they are wanted.
     struct Scales {
-        static constexpr int group_columns = AW_FP8_BLOCK;
         const char *from[2];
-        int64_t stride;
+        int64_t row_stride, column_stride;
+        int group_columns, column_shift;
         int rows; // of the first block; or by row, that the matrix has
+        int first_column = 0, last_column;
         bool by_row;
-        Fp8Scale loaded[2];
+        StoredScale loaded[2];
 
         __device__ Scales(const TileWeights &weights, int row) {
             const Quantised matrix = weights.matrix(row);
-            from[0] = Fp8Scale::row_of(matrix, weights.feature(row));
-            from[1] = Fp8Scale::row_of(matrix, weights.feature(row + 15));
-            by_row = matrix.row_shift == 0;
-            stride = by_row ? matrix.scale_row_stride : matrix.scale_column_stride;
+            from[0] = StoredScale::row_of(matrix, weights.feature(row));
+            from[1] = StoredScale::row_of(matrix, weights.feature(row + 15));
+            last_column = weights.columns - 1;
+            row_stride = matrix.scale_row_stride;
+            column_stride = matrix.scale_column_stride;
+            column_shift = matrix.column_shift;
+            group_columns = 1 << column_shift;
+            by_row = !kFp8 || matrix.row_shift == 0;
             rows = by_row ? weights.feature(row + 15) - weights.feature(row) + 1
                           : AW_FP8_BLOCK - (matrix.first_row + weights.feature(row)) % AW_FP8_BLOCK;
             loaded[0] = loaded[1] = {0, matrix.scale_dtype};
         }
 
-        __device__ static const Fp8Stage &view(const Fp8Stage &stage) { return stage; }
+        __device__ static const ByteStage &view(const ByteStage &stage) { return stage; }
 
         __device__ void begin_step(unsigned step) {
+            first_column = step * kStepColumns;
             if (step % 2 == 0 && !by_row) {
-                loaded[0] = Fp8Scale::load(from[0] + step / 2 * stride, loaded[0].dtype);
-                loaded[1] = Fp8Scale::load(from[1] + step / 2 * stride, loaded[1].dtype);
+                loaded[0] = StoredScale::load(from[0] + step / 2 * column_stride, loaded[0].dtype);
+                loaded[1] = StoredScale::load(from[1] + step / 2 * column_stride, loaded[1].dtype);
             }
         }
 
-        __device__ float of(const Fp8Stage &, int row, int) const {
+        __device__ float of(const ByteStage &, int row, int k) const {
             if (by_row) {
-                const char *own = from[0] + min(row, rows - 1) * stride;
-                return Fp8Scale::load(own, loaded[0].dtype).value();
+                const char *own =
+                    from[0] + min(row, rows - 1) * row_stride +
+                    (min(first_column + k, last_column) >> column_shift) * column_stride;
+                return StoredScale::load(own, loaded[0].dtype).value();
             }
             const float first = loaded[0].value();
             const float second = loaded[1].value();
@@ -264,15 +284,19 @@ struct Fp8Stage {
     };
 };
 
+using Fp8Stage = ByteStage<AW_F8_E4M3>;
+using Int8Stage = ByteStage<AW_INT8_CHANNEL>;
+
 static_assert(sizeof(Fp4Stage) == AW_PACKED_STAGE_BYTES &&
                   sizeof(Int4Stage) == AW_PACKED_STAGE_BYTES &&
-                  sizeof(Fp8Stage) == AW_FP8_STAGE_BYTES,
+                  sizeof(Fp8Stage) == AW_BYTE_STAGE_BYTES,
               "the launcher must know the stages' sizes");
 
 // A ring of quantised weights beside the ring of inputs, with the same stage numbers. Each step is
 // fetched once, in order.
 template <typename Stage, typename Sums, int kRowTiles, int kThreads> struct TileLoader {
     static constexpr int kStages = Stage::kStages;
+    static constexpr bool kTakesOrder = Stage::kTakesOrder;
     static constexpr int kPasses = ceil_div(Stage::kCopies, kThreads);
     using Operand = decltype(Sums::unpack_b(Fp8Stage{}, 0, 0));
     using Tiles = Sums[kRowTiles][1];
@@ -285,10 +309,10 @@ template <typename Stage, typename Sums, int kRowTiles, int kThreads> struct Til
     Copy copies[kPasses];
     Fetch fetches[kPasses];
 
-    __device__ TileLoader(const TileWeights &weights, char *memory, Tiles &totals, int rows,
-                          int columns)
-        : stages(reinterpret_cast<Stage *>(memory)), totals(totals), rows(rows), columns(columns),
-          vectors(weights.first.vectors && weights.second.vectors), scales(weights, first_row()) {
+    __device__ TileLoader(const TileWeights &weights, char *memory, Tiles &totals, int rows)
+        : stages(reinterpret_cast<Stage *>(memory)), totals(totals), rows(rows),
+          columns(weights.columns), vectors(weights.first.vectors && weights.second.vectors),
+          scales(weights, first_row()) {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
             copies[pass] = Stage::copy(weights, copy_index(pass) % Stage::kCopies);
@@ -369,6 +393,7 @@ template <typename Stage, typename Sums, int kRowTiles, int kThreads> struct Til
 // For weights of the inputs' type, which are staged with them.
 template <typename Sums> struct NoLoader {
     static constexpr int kStages = AW_TILED_MAX_STAGES;
+    static constexpr bool kTakesOrder = false;
     static constexpr bool vectors = true;
     using Operand = typename Sums::Operand;
 

@@ -64,7 +64,7 @@ static aw_status launch_block(const aw_moe_call *call) {
     }
     AW_TRY(launch_experts(call, false));
     AW_TRY(aw_moe_combine(call));
-    return aw_moe_end(call, (aw_view){0});
+    return aw_moe_end(call);
 }
 
 static const char *sorted_refusal(const aw_device_props *props, const aw_problem *problem,

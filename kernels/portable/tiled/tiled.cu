@@ -132,6 +132,44 @@ template <typename T, int kTokens, typename Sums, bool kQuantised = false> struc
         }
     }
 
+    // The inputs in the activation order of a weight.
+    __device__ void gather_elements(const Sources &sources, const aw_scales &order, int step,
+                                    Stage &stage) const {
+        const Quantised matrix = quantised_at(args.weight.first, 0, order, tile.expert);
+        const int columns = static_cast<int>(args.k);
+        const int first = step * kDepth + threadIdx.x % kRowChunks * kSize;
+        Chunk<T> chunks[kPasses] = {};
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) {
+            if (first + i < columns) {
+                const int64_t at = input_column(matrix, first + i, columns) * sources.input_stride;
+#pragma unroll
+                for (int pass = 0; pass < kPasses; ++pass) {
+                    chunks[pass].values[i] = sources.rows[pass][at];
+                }
+            }
+        }
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+            own_chunk(stage)[pass * kTiledThreads] = bytes_of(chunks[pass]);
+        }
+    }
+
+    // Returns the stage of this warp's inputs. Up has its own order, and so its own copy.
+    template <typename Loader> __device__ int fetch_inputs(const Sources &sources, int step) const {
+        if constexpr (Loader::kTakesOrder) {
+            if (args.weight_scales.dtype == AW_I32) {
+                gather_elements(sources, args.weight_scales, step, stages()[0]);
+                if (gated) {
+                    gather_elements(sources, args.up_scales, step, stages()[1]);
+                }
+                return gated && warp_column(0) >= kTokens;
+            }
+        }
+        fetch_elements(sources, step, stages()[0]);
+        return 0;
+    }
+
     __device__ static int warp_row(int i) {
         return (i * kRowWarps + (kRowWarps == 1 ? 0 : warp_index() / kColumnWarps)) * 16;
     }
@@ -158,8 +196,9 @@ template <typename T, int kTokens, typename Sums, bool kQuantised = false> struc
     }
 
     template <typename Loader>
-    __device__ Operands<Loader> load(const Loader &loader, int stage, int k) const {
-        Operands<Loader> operands = {{}, {}, stage, k};
+    __device__ Operands<Loader> load(const Loader &loader, int stage, int k,
+                                     int input_stage) const {
+        Operands<Loader> operands = {{}, {}, input_stage, k};
 #pragma unroll
         for (int j = 0; j < kColumnTiles; ++j) {
             if constexpr (kQuantised) {
@@ -228,7 +267,7 @@ template <typename T, int kTokens, typename Sums, bool kQuantised = false> struc
         int current = 0;
         const auto free_stage = [&] { return current == 0 ? ahead : current - 1; };
         wait_for_stage();
-        Operands<Loader> next = load(loader, 0, 0);
+        Operands<Loader> next = load(loader, 0, 0, 0);
 #pragma unroll 1
         for (int step = 0; step < whole_steps; ++step) {
             loader.begin_step(step);
@@ -244,7 +283,7 @@ template <typename T, int kTokens, typename Sums, bool kQuantised = false> struc
                     wait_for_stage();
                     current = current == ahead ? 0 : current + 1;
                 }
-                next = load(loader, current, (k + 16) % kDepth);
+                next = load(loader, current, (k + 16) % kDepth, current);
                 if (kLoadsEarly) {
                     multiply(operands, sums);
                 }
@@ -259,13 +298,13 @@ template <typename T, int kTokens, typename Sums, bool kQuantised = false> struc
 #pragma unroll 1
         for (int step = whole_steps; step * kDepth < args.k; ++step) {
             __syncthreads();
-            fetch_elements(sources, step, stages()[0]);
+            const int input_stage = fetch_inputs<Loader>(sources, step);
             loader.fetch_elements(step);
             loader.begin_step(step);
             __syncthreads();
 #pragma unroll 1
             for (int k = 0; k < kDepth; k += 16) {
-                multiply(load(loader, 0, k), sums);
+                multiply(load(loader, 0, k, input_stage), sums);
                 loader.end_turn(step, k, 0, sums);
             }
         }
@@ -276,7 +315,7 @@ template <typename T, int kTokens, typename Sums, bool kQuantised = false> struc
                                   Sums (&totals)[kRowTiles][kColumnTiles]) const {
         TileLoader<Format, Sums, kRowTiles, kTiledThreads> loader(
             TileWeights::of(args, tile.expert, first_feature, gated),
-            memory + args.stages * sizeof(Stage), totals, tile.rows, static_cast<int>(args.k));
+            memory + args.stages * sizeof(Stage), totals, tile.rows);
         Sums sums[kRowTiles][kColumnTiles];
         sum(sources, loader, sums);
     }
@@ -398,6 +437,8 @@ template <typename T, int kTokens, typename Sums, bool kQuantised = false> struc
             block.sum(sources, loader, sums);
         } else if (args.weight.first.dtype == AW_F8_E4M3) {
             block.template sum_quantised<Fp8Stage>(sources, sums);
+        } else if (args.weight.first.dtype == AW_INT8_CHANNEL) {
+            block.template sum_quantised<Int8Stage>(sources, sums);
         } else if (AW_IS_FP4(args.weight.first.dtype)) {
             block.template sum_quantised<Fp4Stage>(sources, sums);
         } else {

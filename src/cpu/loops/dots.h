@@ -28,8 +28,10 @@ _Static_assert(RUNS *PIECE_WORDS / 2 <= AW_PANEL_WORDS, "a step's piece fits the
 /* A piece of a block, and some inputs. */
 typedef struct dot_job {
     aw_cpu_matrix weights;
-    const aw_block_scales *scales;
-    uint16_t (*numbers)[PIECE_WORDS];  /* of FP8: one step's rows, as fp16 */
+    /* Of FP8 and int8: one step's rows as fp16, and the factors of their groups. */
+    uint16_t (*numbers)[PIECE_WORDS];
+    float (*factors)[PIECE_WORDS / AW_UNIT_COLUMNS];
+    int64_t group_terms;
     const char *lines[BLOCK_FEATURES]; /* of unquantised weights: the rows, by step and run */
     const float *inputs;
     float *sums;
@@ -152,25 +154,24 @@ INSTANCE void end_group(int rows, int features, const vector *sums, const vector
     }
 }
 
-INSTANCE void add_fp8_blocks(int rows, const dot_job *job, int64_t run, int64_t step,
-                             vector *totals) {
+INSTANCE void add_byte_groups(int rows, const dot_job *job, int64_t run, int64_t step,
+                              vector *totals) {
     const int features = dot_features(AW_F8_E4M3, rows);
     const char *from[RUNS];
-    const float *block_scales[RUNS];
     UNROLLED for (int f = 0; f < features; f++) {
-        const int64_t feature = feature_of(job, run + f, step, 1);
-        from[f] = job->weights.data + feature * job->weights.row_bytes;
-        block_scales[f] = aw_block_scales_at(job->scales, feature, job->first_term);
+        from[f] = job->weights.data + feature_of(job, run + f, step, 1) * job->weights.row_bytes;
     }
     const uint16_t *numbers = job->numbers[run];
     const float *inputs = job->inputs;
     uintptr_t ahead = job->ahead;
-    for (int64_t block = 0; block * AW_FP8_BLOCK < job->terms; block++) {
-        ahead = fetch_record(features, from, ahead, job->fetch_step);
+    for (int64_t group = 0, term = 0; term < job->terms; group++, term += job->group_terms) {
+        if (term % AW_FP8_BLOCK == 0) {
+            ahead = fetch_record(features, from, ahead, job->fetch_step);
+        }
         vector sums[TILE_SUMS];
         vector factors[RUNS];
         clear_sums(rows * features, sums);
-        for (const float *end = inputs + AW_FP8_BLOCK; inputs != end;) {
+        for (const float *end = inputs + job->group_terms; inputs != end;) {
             UNROLLED for (int part = 0; part < UNIT_VECTORS;
                           part++, inputs += LANES, numbers += LANES) {
                 UNROLLED for (int64_t f = 0; f < features; f++) {
@@ -178,10 +179,10 @@ INSTANCE void add_fp8_blocks(int rows, const dot_job *job, int64_t run, int64_t 
                 }
                 add_dots(rows, features, sums, factors, inputs);
             }
-            __asm__("" : "+r"(inputs)); /* or the block would be unrolled too */
+            __asm__("" : "+r"(inputs)); /* or the group would be unrolled too */
         }
         UNROLLED for (int f = 0; f < features; f++) {
-            factors[f] = broadcast(block_scales[f][block]);
+            factors[f] = broadcast(job->factors[run + f][group]);
         }
         end_group(rows, features, sums, factors, totals);
     }
@@ -296,8 +297,8 @@ INSTANCE void multiply_dot_tile(aw_dtype dtype, bool fp4, int rows, const dot_jo
     const int features = dot_features(dtype, rows);
     vector sums[TILE_SUMS];
     clear_sums((int)aw_round_up((int64_t)rows * features, 4), sums);
-    if (is_fp8(dtype)) {
-        add_fp8_blocks(rows, job, run, step, sums);
+    if (is_bytes(dtype)) {
+        add_byte_groups(rows, job, run, step, sums);
     } else if (is_packed(dtype)) {
         add_records(dtype, fp4, rows, job, run, step, sums);
     } else {
@@ -342,7 +343,7 @@ INSTANCE void multiply_fp4_rows(aw_dtype dtype, int rows, dot_job *job) {
 }
 
 /* Apart, so that the compiler shares out the registers for each alone. */
-static __attribute__((noinline)) void multiply_fp8_rows(int rows, dot_job *job) {
+static __attribute__((noinline)) void multiply_byte_rows(int rows, dot_job *job) {
     multiply_dot_rows(AW_F8_E4M3, rows, job);
 }
 
@@ -382,8 +383,8 @@ static void multiply_piece(const aw_slice *s, int tiles, dot_job *job) {
         const int rows = first_of_tile((int)s->rows, tiles, t + 1) - (int)row;
         job->inputs = s->inputs + row * AW_STREAMED_STRIDE + job->first_term / WORD_TERMS;
         job->sums = s->sums + row * AW_SUMS_STRIDE;
-        if (is_fp8(s->weights.dtype)) {
-            multiply_fp8_rows(rows, job);
+        if (is_bytes(s->weights.dtype)) {
+            multiply_byte_rows(rows, job);
         } else if (is_packed(s->weights.dtype)) {
             multiply_packed_rows(rows, job);
         } else {
@@ -393,13 +394,13 @@ static void multiply_piece(const aw_slice *s, int tiles, dot_job *job) {
 }
 
 /* Step by step, since the rows become fp16 once for all the tiles. */
-static void multiply_fp8_piece(const aw_slice *s, int tiles, dot_job *job) {
+static void multiply_byte_piece(const aw_slice *s, int tiles, dot_job *job) {
     const int64_t first = job->first_step;
     const int64_t end = job->end_step;
     for (int64_t step = first; step < end; step++) {
         for (int run = 0; run < RUNS; run++) {
-            fp8_to_f16(job->weights.data + feature_of(job, run, step, 1) * job->weights.row_bytes,
-                       job->terms, job->numbers[run]);
+            widen_bytes(s, feature_of(job, run, step, 1), job->first_term, job->terms,
+                        job->numbers[run], job->factors[run]);
         }
         job->first_step = step;
         job->end_step = step + 1;
@@ -446,8 +447,8 @@ static void multiply_block(const aw_slice *s, int tiles, dot_job *job) {
         job->piece_at = (uintptr_t)(job->weights.data - s->weights.data);
         job->share =
             (uintptr_t)aw_ceil_div(aw_bytes_along(job->weights, job->terms), together * tiles);
-        if (is_fp8(dtype)) {
-            multiply_fp8_piece(s, tiles, job);
+        if (is_bytes(dtype)) {
+            multiply_byte_piece(s, tiles, job);
         } else if (is_packed(dtype)) {
             multiply_piece(s, tiles, job);
         } else {
@@ -467,8 +468,10 @@ static void dots(const aw_slice *s) {
     const int64_t block = few ? 1 : aw_max(BLOCK_FEATURES / runs, together);
     const int64_t step_bytes =
         is_packed(dtype) ? AW_RECORD_BYTES(dtype) / AW_ROW_TILE / 2 : LINE_BYTES;
-    dot_job job = {.scales = s->scales,
-                   .numbers = (uint16_t(*)[PIECE_WORDS])s->panel,
+    float factors[RUNS][PIECE_WORDS / AW_UNIT_COLUMNS];
+    dot_job job = {.numbers = (uint16_t(*)[PIECE_WORDS])s->panel,
+                   .factors = factors,
+                   .group_terms = INT64_C(1) << s->scales.column_shift,
                    .features = s->features,
                    .runs = runs,
                    .run_features = aw_round_up(aw_ceil_div(s->features, runs), together),

@@ -21,8 +21,7 @@ enum {
     AW_STREAMED_STRIDE = AW_STREAMED_WORDS + AW_ROW_PADDING,
     AW_BLOCKED_STRIDE = AW_BLOCKED_WORDS + AW_ROW_PADDING,
     AW_SUMS_STRIDE = AW_MOST_FEATURES + AW_ROW_PADDING,
-    AW_FP8_FACTOR = 256, /* by which FP8's bits are too small when they are read as fp16 */
-    AW_ZERO_POINTS = 32  /* the power of two that covers them */
+    AW_ZERO_POINTS = 32 /* the power of two that covers them */
 };
 
 /* For constant tables: the number that a code of FP4 stands for, and lists of entries. */
@@ -39,27 +38,16 @@ enum {
     AW_SIXTY_FOUR(entry, 0), AW_SIXTY_FOUR(entry, 64), AW_SIXTY_FOUR(entry, 128),                  \
         AW_SIXTY_FOUR(entry, 192)
 
-/* The scales of a slice of FP8 weights, times AW_FP8_FACTOR. */
-typedef struct aw_block_scales {
-    float values[AW_MOST_FEATURES / AW_FP8_BLOCK + 1][AW_STREAMED_WORDS / AW_FP8_BLOCK];
-    int64_t first_row; /* within its block */
-} aw_block_scales;
-
-static inline const float *aw_block_scales_at(const aw_block_scales *scales, int64_t feature,
-                                              int64_t term) {
-    return &scales->values[(scales->first_row + feature) / AW_FP8_BLOCK][term / AW_FP8_BLOCK];
-}
-
 /* sums[i][f] += inputs[i] . weights[f], over a slice of the terms. In each loop, the order of a sum
  * depends on the number of terms and nothing else. */
 typedef struct aw_slice {
     aw_cpu_matrix weights; /* [features, terms] */
-    const aw_block_scales *scales;
-    const char *next;    /* weights of the same layout that will be wanted next, or NULL */
+    aw_scales scales;      /* of its rows, in which it begins at first_term */
+    const char *next;      /* weights of the same layout that will be wanted next, or NULL */
     const float *inputs; /* staged rows, at the loop's stride; if quantised, zeros fill a record */
     float *sums;
     float *panel; /* scratch */
-    int64_t rows, features, terms;
+    int64_t rows, features, first_term, terms;
 } aw_slice;
 
 typedef struct aw_loops {

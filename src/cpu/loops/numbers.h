@@ -11,7 +11,7 @@ _Static_assert((int)AW_FP8_BLOCK == (int)AW_RECORD_COLUMNS, "one padding of the 
 
 /* Where a word is two terms, the general loops take these weights, and the code for them is
  * dropped. */
-INSTANCE bool is_fp8(aw_dtype dtype) { return WORD_TERMS == 1 && dtype == AW_F8_E4M3; }
+INSTANCE bool is_bytes(aw_dtype dtype) { return WORD_TERMS == 1 && AW_IS_BYTES(dtype); }
 INSTANCE bool is_packed(aw_dtype dtype) { return WORD_TERMS == 1 && AW_IS_PACKED(dtype); }
 
 /* The type of an instance that reads the size of a group as it runs. */
@@ -21,25 +21,51 @@ INSTANCE int64_t record_bytes_of(aw_dtype known, aw_dtype dtype) {
     return AW_IS_FP4(known) ? AW_FP4_RECORD_BYTES(known) : AW_INT4_RECORD_BYTES(dtype);
 }
 
-/* Exact, but for AW_FP8_FACTOR. After the shift, a copy of the sign is the exponent's top bit. That
- * must be 0 but in a NaN, whose magnitude alone carries into it. */
-INSTANCE void fp8_block_to_f16(const char *from, uint16_t *to) {
+/* By which the numbers of FP8 and int8 are too small as fp16, in which they are exact. */
+enum { FP8_SHORTFALL = 1 << 8, INT8_SHORTFALL = 1 << 21 };
+
+/* After FP8's shift, a copy of the sign is the exponent's top bit. That must be 0 but in a NaN,
+ * whose magnitude alone carries into it. int8's magnitude becomes that of a subnormal. */
+INSTANCE void block_to_f16(aw_dtype dtype, const char *from, uint16_t *to) {
     typedef uint16_t halves __attribute__((vector_size(sizeof(vector))));
     UNROLLED for (int i = 0; i < AW_FP8_BLOCK; i += 2 * LANES) {
-        const halves moved = (halves)extend_bytes(from + i) << 7;
-        put(to + i, (vector)(moved ^ ((moved + 0x80) & 0x4000)));
+        const halves bytes = (halves)extend_bytes(from + i);
+        const halves moved = bytes << 7;
+        const halves negative = bytes >> 15;
+        put(to + i, dtype == AW_F8_E4M3
+                        ? (vector)(moved ^ ((moved + 0x80) & 0x4000))
+                        : (vector)(((bytes ^ -negative) + negative) << 3 | negative << 15));
     }
 }
 
 /* Zeros fill the last block. */
-INSTANCE void fp8_to_f16(const char *from, int64_t terms, uint16_t *to) {
+INSTANCE void blocks_to_f16(aw_dtype dtype, const char *from, int64_t terms, uint16_t *to) {
     for (; terms >= AW_FP8_BLOCK; terms -= AW_FP8_BLOCK, from += AW_FP8_BLOCK, to += AW_FP8_BLOCK) {
-        fp8_block_to_f16(from, to);
+        block_to_f16(dtype, from, to);
     }
     if (terms > 0) {
         char last[AW_FP8_BLOCK] = {0};
         memcpy(last, from, (size_t)terms);
-        fp8_block_to_f16(last, to);
+        block_to_f16(dtype, last, to);
+    }
+}
+
+/* Some terms of a row of FP8 or int8 as fp16, and the factor of each of their groups. */
+INSTANCE void widen_bytes(const aw_slice *s, int64_t feature, int64_t term, int64_t terms,
+                          uint16_t *numbers, float *factors) {
+    const char *from = s->weights.data + feature * s->weights.row_bytes + term;
+    const bool fp8 = s->weights.dtype == AW_F8_E4M3;
+    const aw_scales *scales = &s->scales;
+    int64_t at = ((scales->first_row + feature) >> scales->row_shift) * scales->row_stride +
+                 ((s->first_term + term) >> scales->column_shift) * scales->column_stride;
+    for (int64_t i = 0; i << scales->column_shift < terms; i++, at += scales->column_stride) {
+        factors[i] =
+            aw_load_float(scales->data, scales->dtype, at) * (fp8 ? FP8_SHORTFALL : INT8_SHORTFALL);
+    }
+    if (fp8) {
+        blocks_to_f16(AW_F8_E4M3, from, terms, numbers);
+    } else {
+        blocks_to_f16(AW_INT8_CHANNEL, from, terms, numbers);
     }
 }
 

@@ -85,21 +85,21 @@ static void pack_panel(aw_cpu_matrix from, int64_t features, int64_t terms, floa
 }
 
 /* The rows become floats first. */
-static void pack_fp8_vector(const aw_slice *s, int64_t first, int64_t term, int64_t terms,
-                            float *to) {
+static void pack_byte_vector(const aw_slice *s, int64_t first, int64_t term, int64_t terms,
+                             float *to) {
     _Alignas(LINE_BYTES) float rows[LANES][PANEL_DEPTH];
     _Alignas(LINE_BYTES) uint16_t numbers[LANES][PANEL_DEPTH];
+    float factors[LANES][PANEL_DEPTH / AW_UNIT_COLUMNS];
     const int64_t features = aw_min(s->features - first, LANES);
     for (int64_t f = 0; f < features; f++) {
-        fp8_to_f16(aw_cpu_corner(s->weights, first + f, term).data, terms, numbers[f]);
+        widen_bytes(s, first + f, term, terms, numbers[f], factors[f]);
     }
     for (int64_t f = 0; f < features; f++) {
-        const float *scales = aw_block_scales_at(s->scales, first + f, term);
-        for (int64_t block = 0; block < terms; block += AW_FP8_BLOCK) {
-            const vector scale = broadcast(*scales++);
-            for (int64_t i = 0; i < AW_FP8_BLOCK; i += LANES) {
-                put(&rows[f][block + i],
-                    widen(AW_F16, (const char *)&numbers[f][block + i]) * scale);
+        for (int64_t unit = 0; unit < terms; unit += AW_UNIT_COLUMNS) {
+            const vector factor = broadcast(factors[f][unit >> s->scales.column_shift]);
+            UNROLLED for (int64_t i = 0; i < AW_UNIT_COLUMNS; i += LANES) {
+                put(&rows[f][unit + i],
+                    widen(AW_F16, (const char *)&numbers[f][unit + i]) * factor);
             }
         }
     }
@@ -257,9 +257,9 @@ INSTANCE void multiply_panel_tile(int rows, const float *panel, int64_t words, c
 static void multiply_panel(const aw_slice *s, int64_t feature, int64_t term, fetcher *next) {
     const int64_t terms = aw_min(s->terms - term, PANEL_TERMS);
     const int tiles = (int)aw_ceil_div(s->rows, PANEL_ROWS);
-    if (is_fp8(s->weights.dtype)) {
-        pack_fp8_vector(s, feature, term, terms, s->panel);
-        pack_fp8_vector(s, feature + LANES, term, terms, s->panel + LANES);
+    if (is_bytes(s->weights.dtype)) {
+        pack_byte_vector(s, feature, term, terms, s->panel);
+        pack_byte_vector(s, feature + LANES, term, terms, s->panel + LANES);
     } else if (is_packed(s->weights.dtype)) {
         pack_records_vector(s, feature, term, terms, s->panel);
         pack_records_vector(s, feature + LANES, term, terms, s->panel + LANES);

@@ -4,6 +4,7 @@
 #include "core/layouts.h"
 #include "core/sizes.h"
 #include "core/status.h"
+#include "ops/pack/order.h"
 #include "ops/pack/records.h"
 
 #include <inttypes.h>
@@ -15,6 +16,10 @@ enum {
     UNIT_VALUES = 8, /* of 16 bits */
     VALUE_NUMBERS = 4
 };
+
+static const unsigned int4_types = AW_TYPE(AW_INT4_G32) | AW_TYPE(AW_INT4_G64) |
+                                   AW_TYPE(AW_INT4_G128) | AW_TYPE(AW_INT4_G32_ORDERED) |
+                                   AW_TYPE(AW_INT4_G64_ORDERED) | AW_TYPE(AW_INT4_G128_ORDERED);
 
 /* Words of eight equal numbers. */
 static const uint32_t ones = 0x11111111U;
@@ -32,7 +37,7 @@ typedef struct unit_values {
 } unit_values;
 
 int64_t aw_int4_bytes(aw_dtype dtype, int64_t rows, int64_t columns) {
-    return AW_IS_INT4(dtype) ? aw_packed_bytes(dtype, rows, columns) : -1;
+    return AW_IS_INT4(aw_format_of(dtype)->numbers) ? aw_packed_bytes(dtype, rows, columns) : -1;
 }
 
 static uint32_t *word_at(const aw_tensor *words, int64_t row, int64_t column) {
@@ -74,6 +79,21 @@ static void pack_group(const aw_int4_desc *from, int64_t group, int64_t row_tile
     }
 }
 
+/* The words that GPTQ would have for the sorted columns from `column` on. */
+static void gather_words(const aw_int4_desc *from, int64_t row_tile, int64_t column,
+                         uint32_t to[AW_ROW_TILE]) {
+    memset(to, 0, AW_ROW_TILE * sizeof *to);
+    for (int p = 0; p < WORD_NUMBERS && column + p < from->packed.shape[1]; p++) {
+        const int32_t source = *aw_order_at(from, column + p);
+        const uint32_t *words =
+            word_at(&from->qweight, source / WORD_NUMBERS, row_tile * AW_ROW_TILE);
+        for (int row = 0; row < AW_ROW_TILE; row++) {
+            to[row] |= (words[row * from->qweight.stride[1]] >> source % WORD_NUMBERS * 4 & 15)
+                       << 4 * p;
+        }
+    }
+}
+
 /* GPTQ has a word for each row and 8 columns, and AWQ one for each column. Those past K are 0. */
 static void read_unit(const aw_int4_desc *from, int64_t row_tile, int64_t column, unit_words *to) {
     const aw_tensor *qweight = &from->qweight;
@@ -85,6 +105,10 @@ static void read_unit(const aw_int4_desc *from, int64_t row_tile, int64_t column
             memset(to->quarter[i], 0, sizeof to->quarter[i]);
         }
         if (left <= 0) {
+            continue;
+        }
+        if (from->order.dtype) {
+            gather_words(from, row_tile, column, to->quarter[i]);
             continue;
         }
         const uint32_t *first =
@@ -178,6 +202,18 @@ static float scale_in(uint32_t word) {
     return aw_bits_to_float(word & ~(uint32_t)AW_ZERO_POINT_MASK);
 }
 
+/* Each number replaces that of its own column. The last one clears the rest of its word. */
+static void scatter_word(const aw_int4_desc *to, int64_t row, int64_t column, uint32_t word) {
+    const int64_t columns = to->packed.shape[1];
+    for (int p = 0; p < WORD_NUMBERS && column + p < columns; p++) {
+        const int32_t target = *aw_order_at(to, column + p);
+        const int shift = target % WORD_NUMBERS * 4;
+        const uint32_t replaced = (target == columns - 1 ? UINT32_MAX : 15U) << shift;
+        uint32_t *own = word_at(&to->qweight, target / WORD_NUMBERS, row);
+        *own = (*own & ~replaced) | (word >> 4 * p & 15) << shift;
+    }
+}
+
 static void unpack_unit(const aw_int4_desc *to, int64_t row, int64_t column, const char *unit) {
     uint16_t values[UNIT_VALUES];
     memcpy(values, unit, sizeof values);
@@ -187,7 +223,11 @@ static void unpack_unit(const aw_int4_desc *to, int64_t row, int64_t column, con
         for (int p = 0; p < UNIT_VALUES; p++) {
             word |= (values[p] >> 4 * i & 15U) << 4 * p;
         }
-        *word_at(&to->qweight, column / WORD_NUMBERS, row) = word;
+        if (to->order.dtype) {
+            scatter_word(to, row, column, word);
+        } else {
+            *word_at(&to->qweight, column / WORD_NUMBERS, row) = word;
+        }
     }
 }
 
@@ -227,26 +267,6 @@ static aw_status add_qweight(aw_operands *operands, aw_int4_desc *desc, aw_role 
     return aw_add_matrix(operands, "qweight", &desc->qweight, role, AW_TYPE(AW_I32),
                          (aw_side){aw_ceil_div(k, WORD_NUMBERS), "K / 8, for GPTQ"},
                          (aw_side){n, "N, for GPTQ"});
-}
-
-static aw_status check_order(aw_operands *operands, aw_int4_desc *desc) {
-    aw_tensor *g_idx = &desc->g_idx;
-    if (!aw_is_given(g_idx)) {
-        return AW_OK;
-    }
-    AW_TRY(aw_add_operand(operands, "g_idx", g_idx, AW_INPUT, 1, AW_INTEGERS));
-    AW_TRY(aw_expect_size("g_idx", g_idx, 0, desc->packed.shape[1], "K"));
-    for (int64_t column = 0; column < g_idx->shape[0]; column++) {
-        const int64_t group = aw_load_integer(g_idx->data, g_idx->dtype, column * g_idx->stride[0]);
-        const int64_t in_order = column / AW_GROUP_COLUMNS(desc->packed.dtype);
-        if (group != in_order) {
-            return AW_FAIL(AW_UNSUPPORTED,
-                           "g_idx[%" PRId64 "] is %" PRId64 ", not %" PRId64
-                           ": activation order (desc_act) is not supported",
-                           column, group, in_order);
-        }
-    }
-    return AW_OK;
 }
 
 /* A stored 15 is a zero point of 0. Only as the last of its word does it leave the others alone. */
@@ -320,7 +340,9 @@ static aw_status check_tensors(aw_int4_desc *desc, aw_role role) {
                        desc->layout);
     }
     aw_operands operands = {0};
-    AW_TRY(aw_add_packed(&operands, &desc->packed, role, AW_INT4_TYPES));
+    AW_TRY(aw_add_packed(&operands, &desc->packed, role, int4_types));
+    AW_TRY(aw_add_order(&operands, desc, role));
+    desc->packed.dtype = aw_format_of(desc->packed.dtype)->numbers;
     const int64_t n = desc->packed.shape[0];
     const aw_side groups = {
         aw_ceil_div(desc->packed.shape[1], AW_GROUP_COLUMNS(desc->packed.dtype)),
@@ -332,7 +354,6 @@ static aw_status check_tensors(aw_int4_desc *desc, aw_role role) {
         AW_TRY(aw_add_matrix(&operands, "qzeros", &desc->qzeros, role, AW_TYPE(AW_I32), groups,
                              (aw_side){n / WORD_NUMBERS, "N / 8"}));
     }
-    AW_TRY(check_order(&operands, desc));
     if (desc->layout == AW_GPTQ && aw_is_given(&desc->qzeros)) {
         AW_TRY(check_classic_zeros(&desc->qzeros));
     }
@@ -345,6 +366,7 @@ static aw_status convert(const aw_int4_desc *desc, aw_role role) {
     AW_TRY(
         aw_read_descriptor("desc", desc, AW_SIZE_THROUGH(aw_int4_desc, packed), &own, sizeof own));
     AW_TRY(check_tensors(&own, role));
+    AW_TRY(role == AW_INPUT ? aw_order_from_groups(&own) : aw_groups_from_order(&own));
     const aw_tensor *packed = &own.packed;
     /* Records of the same columns read the same lines of the checkpoint. */
     for (int64_t record = 0; packed->shape[0] > 0 && record * AW_RECORD_COLUMNS < packed->shape[1];

@@ -1,4 +1,4 @@
-// The loader of FP8 weights, with a scale for each block or row.
+// The loader of FP8 and int8 weights, with a scale for each block, row or group.
 #pragma once
 
 #include "common/formats/quantised.cuh"
@@ -18,12 +18,19 @@ __device__ inline float fp8_number(unsigned byte) {
     return float_of_bits<f16>(fp8_pair(byte << 8));
 }
 
+// From the lowest byte. It stays in place, as the units of a power of two, which is quicker than a
+// conversion.
+__device__ inline float int8_number(unsigned bits) {
+    constexpr unsigned kPower = (127U + 23U) << 23;
+    return __uint_as_float((bits & 0xFFU) ^ (kPower | 0x80U)) - __uint_as_float(kPower | 0x80U);
+}
+
 // Converted when it is used, so that nothing waits for the load.
-struct Fp8Scale {
+struct StoredScale {
     unsigned bits;
     int dtype;
 
-    __device__ static Fp8Scale load(const char *from, int dtype) {
+    __device__ static StoredScale load(const char *from, int dtype) {
         return {dtype == AW_F32 ? load_as<unsigned>(from) : load_as<uint16_t>(from), dtype};
     }
 
@@ -32,8 +39,10 @@ struct Fp8Scale {
                ((matrix.first_row + row) >> matrix.row_shift) * matrix.scale_row_stride;
     }
 
-    __device__ static Fp8Scale load(const Quantised &matrix, unsigned row, uint64_t block) {
-        return load(row_of(matrix, row) + block * matrix.scale_column_stride, matrix.scale_dtype);
+    __device__ static StoredScale load(const Quantised &matrix, unsigned row, uint64_t column) {
+        return load(row_of(matrix, row) +
+                        (column >> matrix.column_shift) * matrix.scale_column_stride,
+                    matrix.scale_dtype);
     }
 
     __device__ float value() const {
@@ -42,27 +51,32 @@ struct Fp8Scale {
     }
 };
 
-struct Fp8Piece {
+template <int kNumbers> struct BytePiece {
     static constexpr int kColumns = 16;
     uint4 numbers;
-    Fp8Scale scale;
+    StoredScale scale;
 
-    __device__ static bool takes(int dtype) { return dtype == AW_F8_E4M3; }
+    __device__ static bool takes(int dtype) { return dtype == kNumbers; }
 
-    __device__ static Fp8Piece load(const Quantised &matrix, int row, uint64_t piece) {
+    __device__ static BytePiece load(const Quantised &matrix, int row, uint64_t piece) {
         return {reinterpret_cast<const uint4 *>(matrix.numbers + row * matrix.row_stride)[piece],
-                Fp8Scale::load(matrix, row, piece / (AW_FP8_BLOCK / kColumns))};
+                StoredScale::load(matrix, row, piece * kColumns)};
     }
 
     __device__ float number(int column) const {
         const unsigned words[] = {numbers.x, numbers.y, numbers.z, numbers.w};
+        if (kNumbers != AW_F8_E4M3) {
+            return int8_number(words[column / 4] >> column % 4 * 8);
+        }
         const unsigned pair = fp8_pair(words[column / 4] << (column % 2 == 0 ? 8 : 0));
         return float_of_bits<f16>(pair >> column % 4 / 2 * 16);
     }
 
     __device__ float add_scaled(float dot, float sum) const {
-        return fmaf(dot * kFp8Shortfall, scale.value(), sum);
+        return fmaf(kNumbers == AW_F8_E4M3 ? dot * kFp8Shortfall : dot, scale.value(), sum);
     }
 };
+using Fp8Piece = BytePiece<AW_F8_E4M3>;
+using Int8Piece = BytePiece<AW_INT8_CHANNEL>;
 
 } // namespace aw
