@@ -74,8 +74,8 @@ static row_set find_distinct_rows(const trial *call, role which, int64_t k) {
     }
     for (int64_t row = 0; row < rows; row++) {
         uint64_t hash = 0;
-        if (aw_is_quantised(view->dtype)) {
-            weight_values(view, scales, row / each, row % each, 0, k, values);
+        if (k > 0 && aw_is_quantised(view->dtype)) {
+            weight_row(view, scales, row / each, row % each, values);
             hash = hash_of(values, multipliers, k);
         } else {
             const int64_t start = start_of(view, row / each, row % each);
@@ -93,9 +93,9 @@ static row_set find_distinct_rows(const trial *call, role which, int64_t k) {
         set.kind_of[row] = kind;
     }
     set.values = allocate_or_stop(set.kinds * k * (int64_t)sizeof(double));
-    for (int64_t kind = 0; kind < set.kinds; kind++) {
-        weight_values(view, scales, examples[kind] / each, examples[kind] % each, 0, k,
-                      set.values + kind * k);
+    for (int64_t kind = 0; k > 0 && kind < set.kinds; kind++) {
+        weight_row(view, scales, examples[kind] / each, examples[kind] % each,
+                   set.values + kind * k);
     }
     free(values);
     free(multipliers);

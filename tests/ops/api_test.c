@@ -229,14 +229,15 @@ static void spoil_scales(trial *call, role which, aw_tensor good) {
     aw_tensor bad = good;
     bad.dtype = AW_F8_E4M3;
     assert_refused_with(call, which, bad, "dtype is fp8");
-    bad.dtype = AW_I32;
-    assert_refused_with(call, which, bad, "dtype is int32");
+    const aw_format *format = aw_format_of(weights.dtype);
+    bad.dtype = format->ordered ? AW_F32 : AW_I32;
+    assert_refused_with(call, which, bad, format->ordered ? "dtype is fp32" : "dtype is int32");
     bad = good;
     /* As if for each row, or else for each block. */
-    const bool by_row = weights.dtype == AW_F8_E4M3_CHANNEL;
+    const bool by_row = aw_scale_rows(format, 2) == 2;
     bad.shape[good.rank - 2] = by_row ? 1 : weights.shape[good.rank - 2];
     bad.stride[good.rank - 2] = 0;
-    assert_refused_with(call, which, bad, by_row ? "for each row" : "for each 128 x 128 block");
+    assert_refused_with(call, which, bad, format->scale_rule);
 }
 
 static void spoil_quantised_weight(trial *call, role which, aw_tensor good) {
@@ -255,7 +256,7 @@ static void spoil_quantised_weight(trial *call, role which, aw_tensor good) {
     bad[7].shape[last] = -3;
     static const char *const words[] = {"NULL",  "bytes is",           "stride", "(99)", "16 bytes",
                                         "dense", "multiple of 8 rows", "-3"};
-    for (int i = 0; i < (AW_IS_PACKED(good.dtype) ? COUNT_OF(bad) : 4); i++) {
+    for (int i = 0; i < (aw_format_of(good.dtype)->packed ? COUNT_OF(bad) : 4); i++) {
         assert_refused_with(call, which, bad[i], words[i]);
     }
 }

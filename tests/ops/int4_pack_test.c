@@ -3,6 +3,7 @@
 #include "check/cases/int4_draw.h"
 #include "support/testing.h"
 
+#include "check/reference/view.h"
 #include "check/reference/weight_value.h"
 
 #include <math.h>
@@ -101,6 +102,87 @@ static void spoil_order(aw_int4_desc desc) {
     assert_contains(aw_last_error(), "activation order");
     groups[127] = 3;
     ASSERT_OK(aw_int4_pack(&desc));
+}
+
+enum { ORDERED_COLUMNS = 299, ORDERED_ROWS = 16 };
+
+typedef struct ordered_matrix {
+    int4_draw drawn;
+    aw_int4_desc desc;
+    int32_t groups[ORDERED_COLUMNS], order[ORDERED_COLUMNS];
+} ordered_matrix;
+
+static void draw_ordered(ordered_matrix *self, int size) {
+    self->drawn = draw((int4_draw){.dtype = AW_INT4_G32 + size,
+                                   .scale_dtype = AW_F16,
+                                   .layout = AW_GPTQ_V2,
+                                   .rows = ORDERED_ROWS,
+                                   .columns = ORDERED_COLUMNS});
+    self->desc = int4_draw_checkpoint(&self->drawn);
+    for (int column = 0; column < ORDERED_COLUMNS; column++) {
+        self->groups[column] = column * 100 % ORDERED_COLUMNS / (32 << size);
+    }
+    self->desc.packed.dtype = AW_INT4_G32_ORDERED + size;
+    self->desc.g_idx = aw_vector(self->groups, sizeof self->groups, AW_I32, ORDERED_COLUMNS);
+    self->desc.order = aw_matrix(self->order, sizeof self->order, AW_I32, 1, ORDERED_COLUMNS);
+}
+
+static void free_ordered(ordered_matrix *self) {
+    int4_checkpoint_free(&self->desc);
+    int4_draw_free(&self->drawn);
+}
+
+static void activation_order_gives_each_column_its_own_group_and_unpacks(void **state) {
+    (void)state;
+    for (int size = 0; size < 3; size++) {
+        ordered_matrix m;
+        draw_ordered(&m, size);
+        ASSERT_OK(aw_int4_pack(&m.desc));
+        for (int row = 0; row < ORDERED_ROWS; row++) {
+            double values[ORDERED_COLUMNS];
+            weight_row(&m.desc.packed, &m.desc.order, 0, row, values);
+            for (int column = 0; column < ORDERED_COLUMNS; column++) {
+                const int group = m.groups[column];
+                const int steps = m.drawn.numbers[row * ORDERED_COLUMNS + column] -
+                                  m.drawn.zero_points[group * ORDERED_ROWS + row];
+                assert_true(values[column] ==
+                            steps * (double)view_real(&m.drawn.scales, group, row));
+            }
+        }
+        ordered_matrix given;
+        draw_ordered(&given, size);
+        memset(m.groups, -1, sizeof m.groups);
+        memset(m.desc.qweight.data, -1, (size_t)m.desc.qweight.bytes);
+        ASSERT_OK(aw_int4_unpack(&m.desc));
+        assert_memory_equal(m.groups, given.groups, sizeof m.groups);
+        assert_memory_equal(m.desc.qweight.data, given.desc.qweight.data, m.desc.qweight.bytes);
+        free_ordered(&given);
+        free_ordered(&m);
+    }
+}
+
+static void a_bad_activation_order_is_refused(void **state) {
+    (void)state;
+    ordered_matrix m;
+    draw_ordered(&m, 0);
+    aw_int4_desc bad = m.desc;
+    bad.order = (aw_tensor){0};
+    assert_refused(bad, AW_INVALID_ARGUMENT, "order is absent");
+    bad = m.desc;
+    bad.packed.dtype = AW_INT4_G32;
+    assert_refused(bad, AW_INVALID_ARGUMENT, "order is given");
+    bad = m.desc;
+    bad.layout = AW_AWQ;
+    assert_refused(bad, AW_UNSUPPORTED, "GPTQ's layouts");
+    m.groups[0] = 10;
+    assert_refused(m.desc, AW_INVALID_ARGUMENT, "g_idx[0] is 10, but there are 10 groups");
+    m.groups[0] = 9;
+    assert_refused(m.desc, AW_UNSUPPORTED, "already has its 11 columns");
+    m.groups[0] = 0;
+    ASSERT_OK(aw_int4_pack(&m.desc));
+    m.order[7] = m.order[6];
+    ASSERT_FAILS(aw_int4_unpack(&m.desc), AW_INVALID_ARGUMENT, "order[0, 7]");
+    free_ordered(&m);
 }
 
 static void a_bad_checkpoint_is_refused_by_name(void **state) {
@@ -206,6 +288,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_layout_gives_the_drawn_weights),
         cmocka_unit_test(every_fp8_code_has_its_value),
+        cmocka_unit_test(activation_order_gives_each_column_its_own_group_and_unpacks),
+        cmocka_unit_test(a_bad_activation_order_is_refused),
         cmocka_unit_test(a_bad_checkpoint_is_refused_by_name),
         cmocka_unit_test(a_classic_zero_point_of_0_is_read_only_where_writers_agree),
         cmocka_unit_test(unpacking_never_rounds_a_scale),
