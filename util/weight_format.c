@@ -7,14 +7,14 @@
 #include <string.h>
 
 /* Beside the names in the table of formats. */
-static const char unquantised_name[] = "16bit", int4_name[] = "int4";
+static const char unquantised_name[] = "16bit", int4_name[] = "int4", int8_name[] = "int8";
 
 format_text format_names(void) {
     const char *names[MOST_FORMATS + 1] = {unquantised_name};
     int count = 1;
     for (int format = 0; format < aw_format_count && count < MOST_FORMATS; format++) {
-        if (format == AW_INT4_G32) {
-            names[count++] = int4_name;
+        if (format == AW_INT4_G32 || format == AW_INT8_CHANNEL) {
+            names[count++] = format == AW_INT4_G32 ? int4_name : int8_name;
         }
         if (aw_is_quantised(format)) {
             names[count++] = aw_dtype_name(format);
@@ -36,7 +36,9 @@ static bool is_name(const char *name, const char *text, size_t length) {
 }
 
 static bool parse_name(const char *text, size_t length, aw_dtype *format) {
-    *format = is_name(int4_name, text, length) ? AW_INT4_G128 : AW_DTYPE_NONE;
+    *format = is_name(int4_name, text, length)   ? AW_INT4_G128
+              : is_name(int8_name, text, length) ? AW_INT8_G128
+                                                 : AW_DTYPE_NONE;
     for (int i = 0; i < aw_format_count; i++) {
         if (aw_is_quantised(i) && is_name(aw_dtype_name(i), text, length)) {
             *format = i;

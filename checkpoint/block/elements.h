@@ -5,7 +5,7 @@
 
 #include "checkpoint/safetensors.h"
 
-/* As read_floats, and FP8 too. */
+/* As read_floats, and FP8 and int8 too. */
 bool read_elements(const stored_tensor *tensor, int64_t first, int64_t count, aw_dtype dtype,
                    void *to);
 

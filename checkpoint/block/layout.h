@@ -71,7 +71,7 @@ typedef struct block_layout {
 /* The routed experts in this format, and perhaps the shared one. */
 block_formats formats_of_experts(aw_dtype format, bool shared_too);
 
-/* As in Qwen's own checkpoints, where FP8 takes the shared expert too and int4 does not. */
+/* As in Qwen's own checkpoints, where 8 bits take the shared expert too and 4 do not. */
 block_formats published_formats(aw_dtype format);
 
 /* One of them that is quantised, or else AW_DTYPE_NONE. */

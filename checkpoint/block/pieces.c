@@ -28,9 +28,10 @@ static int64_t slot_bytes(const block_piece *piece, const aw_tensor *part) {
 bool next_step(const block_piece *piece, const aw_tensor *part, piece_step *step) {
     const int64_t bytes = slot_bytes(piece, part);
     const int64_t start = piece->slot.index * bytes;
-    const int64_t most = aw_format_of(part->dtype)->packed ? bytes
-                         : piece->transposed && bytes > 0  ? bytes / part->shape[0]
-                                                           : STEP_BYTES;
+    const bool at_once = piece->words.qweight || piece->fp4.numbers || piece->int8.format;
+    const int64_t most = at_once                          ? bytes
+                         : piece->transposed && bytes > 0 ? bytes / part->shape[0]
+                                                          : STEP_BYTES;
     step->offset = aw_max(start, step->offset + step->bytes);
     step->bytes = aw_min(most, start + bytes - step->offset);
     return step->bytes > 0;
@@ -45,9 +46,15 @@ static bool repeat_scale(const block_piece *piece, int64_t count, float *to) {
 }
 
 bool read_step(const block_piece *piece, const aw_tensor *part, piece_step step, void *to) {
-    if (aw_format_of(part->dtype)->packed) {
-        return piece->fp4.numbers ? load_fp4(&piece->fp4, part->dtype, to)
-                                  : load_int4(&piece->int4, part->dtype, to);
+    if (piece->words.qweight) {
+        return part->dtype == AW_I32 ? load_order(groups_of(&piece->words), to)
+                                     : load_words(&piece->words, part->dtype, to);
+    }
+    if (piece->fp4.numbers) {
+        return load_fp4(&piece->fp4, part->dtype, to);
+    }
+    if (piece->int8.format) {
+        return load_int8_scales(piece->tensor, piece->first, &piece->int8, to);
     }
     const int64_t done = step.offset - piece->slot.index * slot_bytes(piece, part);
     const int64_t size = aw_max(1, aw_dtype_bytes(part->dtype)); /* 0 for an absent part */

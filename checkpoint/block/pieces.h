@@ -3,7 +3,8 @@
 #define AW_CHECKPOINT_BLOCK_PIECES_H
 
 #include "checkpoint/quantised/fp4_load.h"
-#include "checkpoint/quantised/int4_load.h"
+#include "checkpoint/quantised/int8_scales.h"
+#include "checkpoint/quantised/word_load.h"
 #include "layout.h"
 
 /* A part is cut into equal slots, such as one for each expert's gate and up. */
@@ -16,8 +17,9 @@ typedef struct block_piece {
     block_slot slot;
     const stored_tensor *tensor; /* of a packed format, its numbers */
     int64_t first;               /* the tensor's element with which the slot begins */
-    int4_tensors int4;
+    word_tensors words;          /* of their numbers, or of their activation order */
     fp4_tensors fp4;
+    int8_scales int8;
     /* Of a whole stack, whose matrices are stored transposed. Gate and up may then alternate. */
     bool transposed, interleaved;
     bool repeated; /* one scale fills the slot */
@@ -39,8 +41,8 @@ void sort_by_place_in_files(block_tensors *tensors);
 
 enum { STEP_BYTES = 8 << 20 };
 
-/* A run of a part's bytes that is read at once: a packed or transposed matrix, or up to
- * STEP_BYTES of anything else. All zeros is before a piece's first. */
+/* A run of a part's bytes that is read at once: a packed or transposed matrix, an int8
+ * one's scales, or up to STEP_BYTES of anything else. All zeros is before a piece's first. */
 typedef struct piece_step {
     int64_t offset, bytes; /* in the part */
 } piece_step;

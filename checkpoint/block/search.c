@@ -50,7 +50,10 @@ bool begin_quantised(search *state, tensor_name name, const stored_matrix *store
     const block_part part = stored->slot.part;
     if (stored->values && (part == PART_ROUTER || part == PART_SHARED_GATE)) {
         return FAIL("%s: %s is %s, but a quantised %s is not supported", stored->values->file->path,
-                    stored->values->name, has_type(stored->values, "F8_E4M3") ? "fp8" : "packed",
+                    stored->values->name,
+                    has_type(stored->values, "F8_E4M3") ? "fp8"
+                    : has_type(stored->values, "I8")    ? "int8"
+                                                        : "packed",
                     part == PART_ROUTER ? "router" : "shared_expert_gate");
     }
     bool ok = true;
@@ -74,7 +77,7 @@ static bool cut_alike(int64_t side, int64_t one, int64_t other) {
 static bool mean_the_same(const stored_matrix *stored, const weight_scheme *one,
                           const weight_scheme *other) {
     const int64_t *sides = &stored->shape.size[stored->shape.rank - 2];
-    return cut_alike(sides[0], one->rows, other->rows) &&
+    return one->bits == other->bits && cut_alike(sides[0], one->rows, other->rows) &&
            cut_alike(sides[1], one->columns, other->columns);
 }
 

@@ -12,7 +12,7 @@ typedef struct search {
     block_tensors *found;
     set_formats formats; /* of the shared expert, and of the routed one or stack being read */
     const stored_tensor *gate_of[WEIGHT_PARTS]; /* whose format its up must have */
-    aw_dtype finest_int4;
+    aw_dtype finest_int4, finest_int8;
     const stored_tensor *last_int4[WEIGHT_PARTS][2]; /* without zero points, and with them */
 } search;
 
@@ -39,6 +39,9 @@ static inline void add_piece(search *state, block_piece piece) {
 
 /* Notes a matrix's format, which gate and up must share. */
 bool settle_format(search *state, const stored_tensor *tensor, block_part part, aw_dtype format);
+
+/* Where a single matrix's scales go. An expert's gate and up each have their own. */
+block_slot slot_of_scales(search *state, block_slot slot);
 
 /* Puts the expert whose pieces begin at this one in the set of its formats. */
 bool end_expert(search *state, int64_t expert, int64_t first_piece);
@@ -73,12 +76,15 @@ int64_t scales_along(int64_t side, int64_t shared_by);
 
 /* ---- The formats. Each adds the pieces of the matrix whose plain name is given. ---- */
 
-bool has_fp8(const search *state);
-/* Adds only the scales. values may be NULL, where they are missing. */
-bool want_fp8(search *state, tensor_name name, const stored_tensor *values, block_slot slot);
+/* FP8 and int8 with a byte for each number: whether the config has any, and has this tensor's. */
+bool has_bytes(const search *state);
+bool holds_bytes(const search *state, const stored_tensor *tensor);
+/* Adds only their scales. values may be NULL, where they are missing. */
+bool want_scales(search *state, tensor_name name, const stored_tensor *values, block_slot slot);
 
-bool is_int4(const search *state, tensor_name name);
-bool want_int4(search *state, tensor_name name, tensor_shape shape, block_slot slot);
+/* int4 and int8 in 32-bit words. */
+bool has_words(const search *state, tensor_name name);
+bool want_words(search *state, tensor_name name, tensor_shape shape, block_slot slot);
 
 /* These two take a stack too. */
 bool test_for_fp4(search *state, tensor_name name, bool stacked, bool *fp4);

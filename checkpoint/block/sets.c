@@ -5,7 +5,13 @@
 
 /* With repeated scales the smallest groups hold all others. Hopper's kernels need one size. */
 static aw_dtype in_finest_groups(const search *state, aw_dtype format) {
-    return AW_IS_INT4(format) ? state->finest_int4 : format;
+    return AW_IS_INT4(format) ? state->finest_int4 : is_int8(format) ? state->finest_int8 : format;
+}
+
+static void keep_finer(aw_dtype *finest, aw_dtype format) {
+    const int held = aw_format_of(*finest)->block_columns; /* 0 for none, and for a whole row */
+    const int own = aw_format_of(format)->block_columns;
+    *finest = held == 0 || (own > 0 && own < held) ? format : *finest;
 }
 
 static bool are_alike(const search *state, aw_dtype one, aw_dtype other) {
@@ -17,8 +23,8 @@ static const char *format_name(aw_dtype format) {
 }
 
 bool settle_format(search *state, const stored_tensor *tensor, block_part part, aw_dtype format) {
-    if (AW_IS_INT4(format) && (!state->finest_int4 || format < state->finest_int4)) {
-        state->finest_int4 = format;
+    if (AW_IS_INT4(format) || is_int8(format)) {
+        keep_finer(is_int8(format) ? &state->finest_int8 : &state->finest_int4, format);
     }
     aw_dtype *formats = state->formats.of;
     const block_part leader = part == PART_SHARED_UP_PROJ ? PART_SHARED_GATE_PROJ : part;
@@ -32,6 +38,22 @@ bool settle_format(search *state, const stored_tensor *tensor, block_part part, 
     state->gate_of[leader] = tensor;
     formats[leader] = formats[part] = format;
     return true;
+}
+
+static bool is_gate_or_up(const search *state, block_slot slot) {
+    return slot.part == PART_GATE_UP && !state->config->shape.mlp.ungated;
+}
+
+static block_slot slot_beside(const search *state, block_slot slot) {
+    return is_gate_or_up(state, slot)
+               ? (block_slot){slot.index % 2 ? PART_UP_SCALES : PART_GATE_UP_SCALES, slot.index / 2,
+                              slot.count / 2}
+               : (block_slot){scales_of(slot.part), slot.index, slot.count};
+}
+
+block_slot slot_of_scales(search *state, block_slot slot) {
+    state->formats.up_scales_apart |= is_gate_or_up(state, slot);
+    return slot_beside(state, slot);
 }
 
 static bool belongs_in(const search *state, const set_formats *set) {
@@ -70,6 +92,49 @@ static bool is_of_routed_expert(block_part part) {
            part == PART_UP_SCALES || part == PART_DOWN_SCALES;
 }
 
+static void give_order(set_formats *set, block_part part) {
+    aw_dtype *format = &set->of[part];
+    *format = AW_IS_INT4(*format) ? *format - AW_INT4_G32 + AW_INT4_G32_ORDERED : *format;
+}
+
+/* If one matrix is in activation order, all of its part take an order. Gate and up share theirs
+ * unless some expert's differ. */
+static bool settle_orders(search *state) {
+    block_tensors *found = state->found;
+    const block_piece *end = found->pieces + found->count;
+    for (const block_piece *piece = found->pieces; piece < end; piece++) {
+        set_formats *set = &found->formats.sets[piece->set];
+        const block_part part = piece->slot.part;
+        if (!piece->words.reordered) {
+            continue;
+        }
+        give_order(set, part);
+        if (part == PART_SHARED_GATE_PROJ || part == PART_SHARED_UP_PROJ) {
+            give_order(set,
+                       part == PART_SHARED_UP_PROJ ? PART_SHARED_GATE_PROJ : PART_SHARED_UP_PROJ);
+        }
+        bool same = true;
+        /* An up follows its gate. */
+        if (is_gate_or_up(state, piece->slot) &&
+            !compare_orders(groups_of(&piece->words),
+                            groups_of(&piece[piece->slot.index % 2 ? -1 : 1].words), &same)) {
+            return false;
+        }
+        set->up_scales_apart |= !same;
+    }
+    for (const block_piece *piece = found->pieces; piece < end; piece++) {
+        const set_formats *set = &found->formats.sets[piece->set];
+        if (piece->words.qweight && aw_format_of(set->of[piece->slot.part])->ordered) {
+            block_piece order = *piece;
+            order.slot = slot_beside(state, piece->slot);
+            if (order.slot.part != PART_UP_SCALES || set->up_scales_apart) {
+                add_piece(state, order);
+            }
+        }
+    }
+    return true;
+}
+
 bool settle_sets(search *state) {
     const block_shape *shape = &state->config->shape;
     block_tensors *found = state->found;
@@ -95,6 +160,7 @@ bool settle_sets(search *state) {
         if (is_of_routed_expert(piece->slot.part)) {
             piece->slot.count = piece->slot.count * sets[piece->set].experts / shape->experts;
         }
+        piece->int8.format = in_finest_groups(state, piece->int8.format);
     }
-    return true;
+    return settle_orders(state);
 }

@@ -6,16 +6,16 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-static bool check_unpacked_type(const search *state, const stored_tensor *tensor, bool fp8) {
-    if (fp8 || stored_dtype(tensor)) {
+static bool check_unpacked_type(const search *state, const stored_tensor *tensor) {
+    if (holds_bytes(state, tensor) || stored_dtype(tensor)) {
         return true;
     }
     return refused_schemes(&state->config->quantised).text[0]
                ? refuse_unfit(state, tensor, NULL)
                : check_type(tensor, false,
-                            has_fp8(state)
-                                ? "F8_E4M3, BF16, F16 or F32"
-                                : "BF16, F16 or F32 without a quantization_config of fp8");
+                            has_bytes(state)
+                                ? "the quantization_config's, BF16, F16 or F32"
+                                : "BF16, F16 or F32 without a quantization_config of fp8 or int8");
 }
 
 /* A matrix or a stack. One without elements adds nothing, so it may be left out. */
@@ -28,26 +28,25 @@ static bool want(search *state, tensor_name name, tensor_shape shape, block_slot
     if (fp4) {
         return want_fp4(state, name, shape, slot);
     }
-    if (!stacked && is_int4(state, name)) {
-        return want_int4(state, name, shape, slot);
+    if (!stacked && has_words(state, name)) {
+        return want_words(state, name, shape, slot);
     }
     const stored_tensor *tensor = NULL;
     if (!look_up(&state->names, name, shape.size[0] > 0 && shape.size[1] > 0, &tensor)) {
         return false;
     }
     if (!tensor) {
-        return !has_fp8(state) || want_fp8(state, name, NULL, slot);
+        return !has_bytes(state) || want_scales(state, name, NULL, slot);
     }
-    const bool fp8 = has_fp8(state) && has_type(tensor, "F8_E4M3");
     const bool transposed = stacked && state->found->formats.transposed;
     const bool interleaved =
         transposed && slot.part == PART_GATE_UP && state->config->storage.interleaved;
     shape = transposed ? transpose_of(shape) : shape;
     add_piece(state,
               (block_piece){slot, tensor, .transposed = transposed, .interleaved = interleaved});
-    return check_unpacked_type(state, tensor, fp8) && check_shape(tensor, &shape) &&
-           (fp8 ? want_fp8(state, name, tensor, slot)
-                : settle_format(state, tensor, slot.part, AW_DTYPE_NONE));
+    return check_unpacked_type(state, tensor) && check_shape(tensor, &shape) &&
+           (holds_bytes(state, tensor) ? want_scales(state, name, tensor, slot)
+                                       : settle_format(state, tensor, slot.part, AW_DTYPE_NONE));
 }
 
 /* Does nothing without a path. */

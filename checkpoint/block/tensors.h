@@ -6,8 +6,8 @@
 #include "checkpoint/config.h"
 #include "pieces.h"
 
-/* Reads only headers. Fails, and prints why, unless the block has exactly the tensors and shapes
- * that the config calls for. */
+/* Reads only headers and g_idx. Fails, and prints why, unless the block has exactly the tensors and
+ * shapes that the config calls for. */
 bool find_block_tensors(checkpoint *model, const block_config *config, block_tensors *found);
 
 /* The type that the block runs in. Unless one is asked for, it holds every weight exactly, and is

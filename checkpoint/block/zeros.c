@@ -65,7 +65,7 @@ bool find_zero_matrices(const block_tensors *tensors, const block_layout *layout
         if (piece->slot.part >= MATRIX_PARTS) {
             continue; /* a bias may well be zeros */
         }
-        const stored_tensor *const all[] = {piece->tensor, piece->int4.scales, piece->fp4.scales,
+        const stored_tensor *const all[] = {piece->tensor, piece->words.scales, piece->fp4.scales,
                                             piece->fp4.global_scale};
         for (size_t j = 0; ok && j < sizeof all / sizeof all[0]; j++) {
             ok = !all[j] || inspect(all[j], piece, layout, has_zeros, found);

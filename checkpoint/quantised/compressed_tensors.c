@@ -49,7 +49,11 @@ static bool is_own_format(const json_t *format, aw_dtype held) {
                                : held == AW_MXFP4 ? "mxfp4-pack-quantized"
                                                   : "pack-quantized");
     }
-    return is_word(format, "float-quantized") || is_word(format, "naive-quantized");
+    if (is_int8(held) && is_word(format, "pack-quantized")) {
+        return true;
+    }
+    return is_word(format, is_int8(held) ? "int-quantized" : "float-quantized") ||
+           is_word(format, "naive-quantized");
 }
 
 /* Another format could lay out other numbers in tensors of the same shapes. */

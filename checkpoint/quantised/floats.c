@@ -1,4 +1,4 @@
-/* The configs of the methods fp8 and mxfp4 and of ModelOpt, whose numbers are floats. */
+/* The configs of the methods fp8 and mxfp4 and of ModelOpt, whose numbers are mostly floats. */
 #include "writers.h"
 
 #include "core/formats.h"
@@ -64,6 +64,9 @@ static bool add_algorithm(const settings *from, quantisation *found) {
         scheme = fp8_scheme(WHOLE_SIDE, WHOLE_SIDE, true);
     } else if (is_word(algorithm, "FP8_PER_CHANNEL_PER_TOKEN")) {
         scheme = fp8_scheme(1, WHOLE_SIDE, true);
+    } else if (is_word(algorithm, "W8A16") || is_word(algorithm, "W8A8_SQ_PER_CHANNEL")) {
+        /* SmoothQuant shows only as a pre_quant_scale, for which the block has no place. */
+        scheme = int8_scheme(!is_word(algorithm, "W8A16"));
     } else if (is_word(algorithm, "FP8_PB_WO")) {
         int64_t side = AW_FP8_BLOCK;
         if (!read_group_size(from, "group_size", &side)) {

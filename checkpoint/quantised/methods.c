@@ -65,7 +65,8 @@ static bool merge(const settings *from, bool own_file, quantisation *found) {
     }
     if (!main_format(&here)) {
         return FAIL("%s: %s is not supported; these are: fp8 by matrix, row or 128 x "
-                    "128 block, int4 by row or in groups of a multiple of 32, MXFP4 and NVFP4",
+                    "128 block, int4 and symmetric int8 by row or in groups of a multiple of 32, "
+                    "MXFP4 and NVFP4",
                     from->path, refused_schemes(&here).text);
     }
     if (found->count > 0 && !agree(found, &here)) {

@@ -25,6 +25,20 @@ static aw_dtype int4_format(const weight_scheme *scheme) {
     return AW_DTYPE_NONE;
 }
 
+static aw_dtype int8_format(const weight_scheme *scheme) {
+    if (scheme->columns == WHOLE_SIDE) {
+        return scheme->rows == 1 || scheme->rows == WHOLE_SIDE ? AW_INT8_CHANNEL : AW_DTYPE_NONE;
+    }
+    if (scheme->rows != 1 || scheme->columns % 32 != 0) {
+        return AW_DTYPE_NONE;
+    }
+    return scheme->columns % 128 == 0 ? AW_INT8_G128 : AW_INT8_G32;
+}
+
+static bool has_unusable_zeros(const weight_scheme *scheme) {
+    return !scheme->symmetric && (scheme->is_float || scheme->bits == 8);
+}
+
 static aw_dtype fp4_format(const weight_scheme *scheme) {
     const aw_dtype format = scheme->columns == AW_BLOCK_COLUMNS(AW_NVFP4) ? AW_NVFP4 : AW_MXFP4;
     return scheme->rows == 1 && scheme->columns == AW_BLOCK_COLUMNS(format) ? format
@@ -32,7 +46,7 @@ static aw_dtype fp4_format(const weight_scheme *scheme) {
 }
 
 aw_dtype scheme_format(const weight_scheme *scheme) {
-    if (scheme->refused[0] || (scheme->is_float && !scheme->symmetric)) {
+    if (scheme->refused[0] || has_unusable_zeros(scheme)) {
         return AW_DTYPE_NONE;
     }
     if (scheme->is_float) {
@@ -40,7 +54,9 @@ aw_dtype scheme_format(const weight_scheme *scheme) {
                : scheme->bits == 4 ? fp4_format(scheme)
                                    : AW_DTYPE_NONE;
     }
-    return scheme->bits == 4 ? int4_format(scheme) : AW_DTYPE_NONE;
+    return scheme->bits == 8   ? int8_format(scheme)
+           : scheme->bits == 4 ? int4_format(scheme)
+                               : AW_DTYPE_NONE;
 }
 
 aw_dtype main_format(const quantisation *method) {
@@ -59,10 +75,10 @@ static void name_as_refused(weight_scheme *scheme) {
         return;
     }
     snprintf(name, size, "%s%" PRId64, scheme->is_float ? "fp" : "int", scheme->bits);
-    if (scheme->bits != 4 && !(scheme->is_float && scheme->bits == 8)) {
+    if (scheme->bits != 4 && scheme->bits != 8) {
         return;
     }
-    if (scheme->is_float && !scheme->symmetric) {
+    if (has_unusable_zeros(scheme)) {
         append_text(name, size, " with zero points");
     } else if (scheme->rows == 1 && scheme->columns == WHOLE_SIDE) {
         append_text(name, size, " with one scale for a row");

@@ -5,7 +5,7 @@
 #define AW_CHECKPOINT_QUANTISED_SCHEMES_H
 
 #include "checkpoint/settings.h"
-#include "core/layouts.h"
+#include "core/formats.h"
 
 enum { WHOLE_SIDE = 0, MAX_SCHEMES = 32 };
 
@@ -45,6 +45,14 @@ static inline weight_scheme fp8_scheme(int64_t rows, int64_t columns, bool activ
 static inline weight_scheme fp4_scheme(aw_dtype format, bool activations) {
     return (weight_scheme){
         true, 4, 1, AW_BLOCK_COLUMNS(format), .symmetric = true, .activations = activations};
+}
+
+static inline weight_scheme int8_scheme(bool activations) {
+    return (weight_scheme){false, 8, 1, WHOLE_SIDE, .symmetric = true, .activations = activations};
+}
+
+static inline bool is_int8(aw_dtype format) {
+    return aw_format_of(format)->numbers == AW_INT8_CHANNEL;
 }
 
 /* The library's format that holds the scheme's weights exactly, if need be by repeating scales.

@@ -88,7 +88,9 @@ static bool compare_with_reference(const device_block *block, block_buffers host
     }
     if (ok && block->layout.set_count > 1) {
         const check_report sum = check_sum(block, &host);
-        keep_worst(report, &sum);
+        if (!sum.passed) { /* a right one's only error is its rounding, which fills the tolerance */
+            keep_worst(report, &sum);
+        }
     }
     mirror_close(&mirror);
     return ok;

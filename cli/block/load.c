@@ -28,14 +28,16 @@ static void advance(progress *load, int64_t bytes) {
     }
 }
 
-/* Packed and transposed weights are converted a matrix at a time. The rest passes in steps. */
+/* Packed, int8 and transposed weights are converted a matrix at a time. The rest passes in steps.
+ */
 static int64_t largest_repacked_bytes(const block_layout *layout) {
     int64_t most = 0;
     for (const set_layout *set = layout->sets; set < layout->sets + layout->set_count; set++) {
         for (int part = 0; part < WEIGHT_PARTS; part++) {
             const aw_tensor *weights = &set->parts[part];
             const bool routed = is_routed(set, part);
-            if (aw_format_of(weights->dtype)->packed || (layout->transposed && routed)) {
+            if (aw_format_of(weights->dtype)->packed || is_int8(weights->dtype) ||
+                (layout->transposed && routed)) {
                 most = aw_max(most, weights->bytes / (routed ? set->experts : 1));
             }
         }

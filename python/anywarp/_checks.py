@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from anywarp._parts import Weight, WeightParts
-from anywarp._tables import Format, scales_shape
+from anywarp._tables import Format, format_of, scales_shape, values_dtype
 from anywarp._torch import is_compiling, is_tracing
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -56,13 +56,15 @@ def check_weight(name: str, weight: Weight, x: Tensor, may_have_halves: bool = F
             raise TypeError(f"{name} is FP8 without its scales: see QuantizedWeight.from_fp8")
         check_tensor(name, weight, (x.dtype,), x)
         return
-    check_tensor(name, weight._values, (torch.float8_e4m3fn, torch.uint8), x)
+    format = format_of(weight)
+    check_tensor(name, weight._values, (values_dtype(format),), x)
     if weight._scales is not None:
-        check_tensor(name, weight._scales, FLOATS, x)
+        check_tensor(name, weight._scales, (torch.int32,) if format.ordered else FLOATS, x)
     if x.dtype not in HALVES:
         raise TypeError(f"{name} is quantised, so the others must be bf16 or fp16, not {x.dtype}")
     if weight._has_halves() and not may_have_halves:
-        raise ValueError(f"{name} joins two FP8 matrices inside a block, as only w1 may")
+        what = "activation orders" if format.ordered else "FP8 matrices inside a block"
+        raise ValueError(f"{name} joins two {what}, as only w1 may")
 
 
 def check_matrices(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
@@ -73,10 +75,13 @@ def check_matrices(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> 
         )
 
 
-def check_fp8(names: tuple[str, str], values: Tensor, scales: Tensor, format: Format) -> None:
-    check_matrices(names[0], values, (torch.float8_e4m3fn,))
+def check_scaled(names: tuple[str, str], values: Tensor, scales: Tensor, format: Format) -> None:
+    """Of FP8 or int8, which are used where they lie."""
+    check_matrices(names[0], values, (values_dtype(format),))
     if values.shape[-1] > 1 and values.stride(-1) != 1:
-        raise ValueError(f"{names[0]} has strides {values.stride()}, but FP8 rows are contiguous")
+        raise ValueError(
+            f"{names[0]} has strides {values.stride()}, but its rows must be contiguous"
+        )
     check_tensor(names[1], scales, FLOATS, values)
     check_shape(names[1], scales, scales_shape(format, values))
 

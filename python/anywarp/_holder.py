@@ -13,7 +13,7 @@ from anywarp._tables import format_of
 def _check_scales_fit(loaded: QuantizedWeight, held: QuantizedWeight) -> None:
     """Rounding one scale would move a whole block the same way."""
     theirs, ours = loaded._scale_dtype, held._scale_dtype
-    if held._scales is not None and ours not in (theirs, torch.float32):
+    if not format_of(held).packed and ours not in (theirs, torch.float32):
         raise TypeError(f"its {theirs} scales would be rounded to {ours}: load with assign=True")
 
 
@@ -75,6 +75,8 @@ class HoldsQuantized(torch.nn.Module):
             if not state:
                 continue
             try:
+                if format_of(weight).ordered and state.keys() == {"qweight", "scales", "qzeros"}:
+                    raise ValueError("it has no g_idx, and the old activation order would stay")
                 if len(state) < len(keys):  # a checkpoint may come a tensor or a shard at a time
                     device = next(iter(state.values())).device
                     state = {k: t.to(device) for k, t in weight.state_dict().items()} | state

@@ -23,10 +23,10 @@ from anywarp._checks import (
     FLOATS,
     HALVES,
     INTEGERS,
-    check_fp8,
     check_kind,
     check_output,
     check_rows,
+    check_scaled,
     check_shape,
     check_tensor,
 )
@@ -145,7 +145,7 @@ def fused_experts(
             return y
     for name, weight, scales in (("w1", w1, w1_scale), ("w2", w2, w2_scale)):
         if scales is not None and isinstance(weight, WeightParts):
-            check_fp8((name, f"{name}_scale"), weight._values, scales, format_of(weight))
+            check_scaled((name, f"{name}_scale"), weight._values, scales, format_of(weight))
     options = MLP.spread(mlp)
     x = _tokens_for("hidden_states", hidden_states, tokens_dtype((w1, w2), mlp))
     experts = check_experts(x, w1, w2, expert_map, mlp)

@@ -7,9 +7,10 @@ from torch import Tensor
 class WeightParts:
     """Matrices [N, K] or [E, N, K], unchecked. `code` is their aw_dtype.
 
-    FP8 values have that shape. Their scales have one more dimension, [..., 2, rows, columns], where
-    gate and up were quantised apart and a block would straddle them. int4's and FP4's are the
-    packed bytes, [..., N, a row's share], and hold their own scales.
+    FP8's and int8's values have that shape. int4's and FP4's are the packed bytes, [..., N, a row's
+    share], and hold their own scales. In activation order, `scales` is the order, [..., 1, K].
+    It has one more dimension, [..., 2, rows, columns], where gate and up were quantised apart and
+    each needs its own: they differ in order, or an FP8 block would straddle them.
     """
 
     def __init__(self, values: Tensor, scales: Tensor | None, code: int, columns: int) -> None:

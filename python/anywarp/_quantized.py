@@ -1,4 +1,4 @@
-"""`QuantizedWeight`: FP8, int4 and FP4 matrices, from checkpoints and back."""
+"""`QuantizedWeight`: FP8, int8, int4 and FP4 matrices, from checkpoints and back."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anywarp._checks import FLOATS, check_fp8, check_kind
-from anywarp._packed import fp4, gptq, int4
+from anywarp._checks import FLOATS, check_kind, check_scaled
+from anywarp._packed import fp4, gptq, int4, int8
 from anywarp._parts import WeightParts
 from anywarp._tables import (
     BY_NAME,
@@ -20,22 +20,26 @@ from anywarp._tables import (
     format_of,
     has_channel_scales,
     scales_shape,
+    values_dtype,
 )
 
 _OMITTED: Any = ...
+_INT4_KEYS = ("qweight", "scales", "qzeros")
 
 
 class QuantizedWeight(WeightParts):
     """A matrix [N, K], or a stack [E, N, K], that the functions take in place of a weight.
 
-    Make one with `from_fp8`, `from_gptq`, `from_awq`, `from_fp4` or `anywarp.quantize`. It
-    multiplies bf16 or fp16 inputs, and the result is that of the exact dequantised weights.
+    Make one with `from_fp8`, `from_int8`, `from_gptq`, `from_awq`, `from_fp4` or
+    `anywarp.quantize`. It multiplies bf16 or fp16 inputs, and the result is that of the exact
+    dequantised weights.
     """
 
     def __init__(self, parts: WeightParts, scale_dtype: torch.dtype) -> None:
         if not isinstance(parts, WeightParts):
             raise TypeError(
-                "make a QuantizedWeight with from_fp8, from_gptq, from_awq, from_fp4 or quantize"
+                "make a QuantizedWeight with from_fp8, from_int8, from_gptq, from_awq, from_fp4 "
+                "or quantize"
             )
         super().__init__(parts._values, parts._scales, parts._code, parts._columns)
         self._scale_dtype = scale_dtype
@@ -58,6 +62,20 @@ class QuantizedWeight(WeightParts):
         return with_scales(weight, weight_scale_inv, FP8_CHANNEL if by_channel else FP8)
 
     @staticmethod
+    def from_int8(weight: Tensor, weight_scale: Tensor, *, group_size: int = -1) -> QuantizedWeight:
+        """As from_fp8, for symmetric int8.
+
+        Args:
+            weight: [N, K] or [E, N, K], in torch.int8, with contiguous rows.
+            weight_scale: floating. For each matrix it is [N, ceil(K / group_size)], or for whole
+                rows [N, 1] or [N]. One scale for each matrix is copied to each of its rows.
+            group_size: -1 for the whole row, or a multiple of 32. The result has groups of 128 or
+                else of 32, for which larger ones' scales are copied.
+        """
+        scales = int8.held_scales(weight, weight_scale, group_size)
+        return with_scales(weight, scales, int8.format_for(group_size))
+
+    @staticmethod
     def from_gptq(
         qweight: Tensor,
         scales: Tensor,
@@ -67,25 +85,34 @@ class QuantizedWeight(WeightParts):
         config: Mapping[str, Any] | None = None,
         group_size: int | None = None,
         checkpoint_format: str | None = None,
+        bits: int | None = None,
     ) -> QuantizedWeight:
-        """Repacks a 4-bit GPTQ matrix, onto qweight's device. A stack has a leading E throughout.
+        """Repacks a GPTQ matrix, onto qweight's device. A stack has a leading E throughout.
 
         GPTQ's writers mean different weights by the same tensors. Where the arguments leave more
         than one reading, the call is refused.
 
         Args:
-            qweight: [K / 8, N], int32.
+            qweight: [K * bits / 32, N], int32.
             scales: [ceil(K / group_size), N], fp16 or bf16.
-            qzeros: [ceil(K / group_size), N / 8], int32. None makes every zero point 8.
-            g_idx: [K], or None if the checkpoint has none. Activation order is refused.
+            qzeros: [ceil(K / group_size), N * bits / 32], int32. None if it is symmetric.
+            g_idx: [K], or None if the checkpoint has none. Where it shows activation order, the
+                result is "int4-ordered", which is slower.
             config: the quantization_config, as the checkpoint's JSON has it. It gives the rest.
             group_size: for tensors without a config: 32, 64, a multiple of 128, or -1 for the
                 whole row. Above 128, the result has groups of 128 that repeat the scales.
             checkpoint_format: for the same: "gptq_v2" if they store each zero point as it is, as
                 `state_dict` does. Under "gptq", only symmetric ones are read without a config.
+            bits: for the same: 4, the default, or 8. An 8-bit matrix must be symmetric and not in
+                activation order, and becomes what `from_int8` makes.
         """
-        form = gptq.form_of(config, group_size, checkpoint_format)
+        form = gptq.form_of(config, group_size, checkpoint_format, bits)
         order = None if g_idx is _OMITTED else g_idx
+        if form.bits == 8:
+            int8.check_symmetric(qzeros, form.symmetric)
+            gptq.check_order(form, order, omitted=g_idx is _OMITTED)
+            numbers = int8.from_words(qweight, scales, order, form.group_size)
+            return QuantizedWeight.from_int8(*numbers, group_size=form.group_size)
         stored = int4.Stored("gptq", form.group_size, qweight, scales, qzeros, order)
         columns = int4.checked_columns(stored)
         layout, zeros = gptq.settle_zero_points(form, qzeros)
@@ -130,40 +157,50 @@ class QuantizedWeight(WeightParts):
     @staticmethod
     def cat(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
         """Copies their rows into one, as w1 wants gate's and then up's."""
-        _check_alike(weights, but_for_rows=True)
+        weights = _alike(weights, but_for_rows=True)
+        format = format_of(weights[0])
         if any(weight._has_halves() for weight in weights):
-            raise ValueError("weights holds an FP8 gate and up that are joined already")
+            kind = "a" if format.ordered else "an FP8"
+            raise ValueError(f"weights holds {kind} gate and up that are joined already")
         values = _join(torch.cat, [weight._values for weight in weights], -2)
         scales = [weight._scales for weight in weights if weight._scales is not None]
         rows = [weight.shape[-2] for weight in weights]
         if not scales:
             return weights[0]._with(values, None)
-        block_rows = format_of(weights[0]).block_rows
-        if all(count % block_rows == 0 for count in rows[:-1]):
+        if format.ordered:
+            if all(torch.equal(order, scales[0]) for order in scales[1:]):
+                return weights[0]._with(values, scales[0].clone())
+            rule = "int4 ones join only in one activation order"
+        elif all(count % format.block_rows == 0 for count in rows[:-1]):
             return weights[0]._with(values, torch.cat(scales, -2))
+        else:
+            rule = f"FP8 ones join only at multiples of {format.block_rows}"
         if rows != rows[:1] * 2:
             raise ValueError(
-                f"weights have {rows} rows, but FP8 ones join only at multiples of {block_rows}, "
-                "or as a gate and an up of one size"
+                f"weights have {rows} rows, but {rule}, or as a gate and an up of one size"
             )
         return weights[0]._with(values, torch.stack(scales, -3))
 
     @staticmethod
     def stack(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
         """Copies matrices [N, K] into one [E, N, K]."""
-        _check_alike(weights, but_for_rows=False)
+        weights = _alike(weights, but_for_rows=False)
         if weights[0].dim() != 2:
             raise ValueError(f"weights[0] has shape {list(weights[0].shape)}, but must have [N, K]")
-        if len({weight._has_halves() for weight in weights}) > 1:
-            raise ValueError("weights mixes FP8 matrices that were quantised whole and in halves")
-        values = _join(torch.stack, [weight._values for weight in weights], 0)
         scales = [weight._scales for weight in weights if weight._scales is not None]
+        if len({weight._has_halves() for weight in weights}) > 1:
+            if not format_of(weights[0]).ordered:
+                raise ValueError(
+                    "weights mixes FP8 matrices that were quantised whole and in halves"
+                )
+            scales = [order.expand(2, 1, -1) for order in scales]
+        values = _join(torch.stack, [weight._values for weight in weights], 0)
         return weights[0]._with(values, torch.stack(scales) if scales else None)
 
     @property
     def format(self) -> str:
-        """One of "fp8", "fp8-channel", "int4", "mxfp4" and "nvfp4"."""
-        return format_of(self).name.removesuffix(f"-g{self.group_size}")
+        """fp8, fp8-channel, int8, int8-channel, int4, int4-ordered, mxfp4 or nvfp4."""
+        return format_of(self).name.replace(f"-g{self.group_size}", "")
 
     @property
     def group_size(self) -> int:
@@ -205,15 +242,18 @@ class QuantizedWeight(WeightParts):
         return result
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The tensors to store: from_fp8's, or on the CPU from_fp4's or "gptq_v2" from_gptq's."""
+        """The tensors to store: from_fp8's or from_int8's, or on the CPU from_fp4's or "gptq_v2"
+        from_gptq's."""
         if fp4.is_fp4(self):
             return fp4.unpack(self)
-        if self._scales is None:
-            return int4.unpack(self, self.group_size, self._scale_dtype)
+        if self._scales is not None and not format_of(self).packed:
+            scales = self._scales.unbind(-3) if self._has_halves() else [self._scales]
+            return dict(zip(state_keys(self), (self._values, *scales)))
         if not self._has_halves():
-            return {"weight": self._values, "weight_scale_inv": self._scales}
-        gate, up = self._scales.unbind(-3)
-        return {"weight": self._values, "gate_scale_inv": gate, "up_scale_inv": up}
+            return int4.unpack(self, self.group_size, self._scale_dtype)
+        gate, up = (half.state_dict() for half in self._halves())
+        orders = {"gate_g_idx": gate.pop("g_idx"), "up_g_idx": up.pop("g_idx")}
+        return {key: torch.cat([gate[key], up[key]], -1) for key in gate} | orders
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The empty tensor lets torch.load map the device.
@@ -236,49 +276,67 @@ class QuantizedWeight(WeightParts):
         parts = WeightParts(values, scales, self._code, self._columns)
         return QuantizedWeight(parts, self._scale_dtype)
 
+    def _halves(self) -> list[QuantizedWeight]:
+        """Views of the gate and the up of a weight that `_has_halves`."""
+        assert self._scales is not None
+        halves = zip(self._values.tensor_split(2, -2), self._scales.unbind(-3))
+        return [self._with(*half) for half in halves]
+
     def _overwrite(self, other: QuantizedWeight) -> None:
         """With a weight of the same form, at the same addresses."""
         self._values.copy_(other._values)
         if self._scales is not None and other._scales is not None:
             self._scales.copy_(other._scales)
-        else:
+        if format_of(self).packed:
             self._scale_dtype = other._scale_dtype
 
     def _dequantize_matrix(self, dtype: torch.dtype) -> Tensor:
-        rows, columns = self.shape
-        if self._scales is None:
-            stored = {key: tensor.to(self.device) for key, tensor in self.state_dict().items()}
-            if fp4.is_fp4(self):
-                return fp4.dequantize(stored, format_of(self), dtype)
-            zeros, scales = (
-                tensor.T.repeat_interleave(self.group_size, 1)[:, :columns]
-                for tensor in (int4.numbers_of(stored["qzeros"]), stored["scales"].to(dtype))
+        (rows, columns), format = self.shape, format_of(self)
+        if self._has_halves():
+            return torch.cat([half._dequantize_matrix(dtype) for half in self._halves()])
+        if self._scales is not None and not format.packed:
+            by_row = self._scales.to(dtype).repeat_interleave(format.block_rows, 0)[:rows]
+            return (
+                self._values.to(dtype) * by_row.repeat_interleave(self.group_size, 1)[:, :columns]
             )
-            return (int4.numbers_of(stored["qweight"].T)[:, :columns] - zeros) * scales
-        halves = (self._scales if self._has_halves() else self._scales[None]).to(dtype)
-        by_row = halves.repeat_interleave(format_of(self).block_rows, 1)[:, : rows // len(halves)]
-        spread = by_row.flatten(0, 1).repeat_interleave(self.group_size, 1)
-        return self._values.to(dtype) * spread[:, :columns]
+        stored = {key: tensor.to(self.device) for key, tensor in self.state_dict().items()}
+        if fp4.is_fp4(self):
+            return fp4.dequantize(stored, format, dtype)
+        groups = stored.get("g_idx", int4.plain_groups(columns, self.group_size, self.device))
+        zeros, scales = (
+            tensor.T[:, groups.long()]
+            for tensor in (int4.numbers_of(stored["qzeros"]), stored["scales"].to(dtype))
+        )
+        return (int4.numbers_of(stored["qweight"].T)[:, :columns] - zeros) * scales
 
 
 def _kind(weight: QuantizedWeight) -> str:
     if fp4.is_fp4(weight):
         return weight.format
-    groups = f" in groups of {weight.group_size}" if format_of(weight).packed else ""
+    groups = f" in groups of {weight.group_size}" if "-g" in format_of(weight).name else ""
     return f"{weight.format}{groups} with {weight._scale_dtype} scales"
 
 
-def _check_alike(weights: Sequence[QuantizedWeight], but_for_rows: bool) -> None:
+def _with_order(weight: QuantizedWeight) -> QuantizedWeight:
+    return QuantizedWeight(int4.with_order(weight), weight._scale_dtype)
+
+
+def _alike(weights: Sequence[QuantizedWeight], but_for_rows: bool) -> Sequence[QuantizedWeight]:
+    """Checks that they are. If one has an activation order, all int4 ones get an order."""
     check_kind("weights", weights, (list, tuple))
     if not weights:
         raise ValueError("weights is empty")
-    forms = []
     for index, weight in enumerate(weights):
         check_kind(f"weights[{index}]", weight, (QuantizedWeight,))
+    if any(format_of(weight).ordered for weight in weights):
+        weights = [_with_order(w) if w.format == "int4" else w for w in weights]
+    forms = []
+    for index, weight in enumerate(weights):
         shape = [*weight.shape[:-2], "N" if but_for_rows else weight.shape[-2], weight.shape[-1]]
         forms.append(f"[{', '.join(map(str, shape))}] {_kind(weight)} on {weight.device}")
         if forms[-1] != forms[0]:
             raise ValueError(f"weights[{index}] is {forms[-1]}, but weights[0] is {forms[0]}")
+    return weights
 
 
 def _join(join: Any, values: list[Tensor], dim: int) -> Tensor:
@@ -299,8 +357,32 @@ def _usual_scales(weight: Tensor, scales: Tensor) -> Tensor:
     return scales
 
 
+def _scales_key(format: Format) -> str:
+    return "weight_scale" if values_dtype(format) == torch.int8 else "weight_scale_inv"
+
+
+def _int4_from_state(state: Mapping[str, Tensor], format: Format) -> QuantizedWeight:
+    """It has the form of the weight that gave the state, even where a simpler one would do."""
+    if "gate_g_idx" in state:
+        halves = [
+            {key: state[key].tensor_split(2, -1)[index] for key in _INT4_KEYS}
+            | {"g_idx": state[own]}
+            for index, own in enumerate(("gate_g_idx", "up_g_idx"))
+        ]
+        joined = QuantizedWeight.cat([_int4_from_state(half, format) for half in halves])
+        if joined._scales is None or joined._has_halves():
+            return joined
+        return joined._with(joined._values, torch.stack([joined._scales] * 2, -3))
+    weight = QuantizedWeight.from_gptq(
+        **state, config=None, group_size=format.block_columns, checkpoint_format="gptq_v2", bits=4
+    )
+    if format_of(weight).ordered and not format.ordered:
+        raise ValueError(f"g_idx is in activation order, but the format is {format.name}")
+    return _with_order(weight) if format.ordered else weight
+
+
 def with_scales(values: Tensor, scales: Tensor, format: Format) -> QuantizedWeight:
-    check_fp8(("weight", "weight_scale_inv"), values, scales, format)
+    check_scaled(("weight", _scales_key(format)), values, scales, format)
     parts = WeightParts(values.detach(), scales.detach(), format.code, values.shape[-1])
     return QuantizedWeight(parts, scales.dtype)
 
@@ -310,11 +392,9 @@ def from_state(state: Mapping[str, Tensor], format: Format) -> QuantizedWeight:
     if format in fp4.KEYS:
         return QuantizedWeight.from_fp4(**state, interleaved=False)
     if format.packed:
-        return QuantizedWeight.from_gptq(
-            **state, config=None, group_size=format.block_columns, checkpoint_format="gptq_v2"
-        )
-    if "weight_scale_inv" in state:
-        return with_scales(state["weight"], state["weight_scale_inv"], format)
+        return _int4_from_state(state, format)
+    if (key := _scales_key(format)) in state:
+        return with_scales(state["weight"], state[key], format)
     halves = zip(state["weight"].chunk(2, -2), (state["gate_scale_inv"], state["up_scale_inv"]))
     return QuantizedWeight.cat([with_scales(*half, format) for half in halves])
 
@@ -323,17 +403,22 @@ def state_keys(weight: QuantizedWeight) -> tuple[str, ...]:
     """Those of `state_dict`, without the work."""
     if fp4.is_fp4(weight):
         return fp4.KEYS[format_of(weight)]
-    if weight._scales is None:
-        partial_word = weight.shape[-1] % int4.WORD_NUMBERS != 0
-        return ("qweight", "scales", "qzeros", *["g_idx"] * partial_word)
+    format = format_of(weight)
+    if weight._has_halves() and format.packed:
+        return (*_INT4_KEYS, "gate_g_idx", "up_g_idx")
     if weight._has_halves():
         return ("weight", "gate_scale_inv", "up_scale_inv")
-    return ("weight", "weight_scale_inv")
+    if format.packed:
+        has_groups = format.ordered or weight.shape[-1] % int4.WORD_NUMBERS != 0
+        return (*_INT4_KEYS, *["g_idx"] * has_groups)
+    return ("weight", _scales_key(format))
 
 
 def _fp8_key(format: Format) -> str | None:
     """PyTorch pickles an FP8 tensor, but cannot unpickle it, so this one goes as bytes."""
-    return "scales" if format is fp4.NVFP4 else None if format.packed else "weight"
+    if format is fp4.NVFP4:
+        return "scales"
+    return "weight" if values_dtype(format) == torch.float8_e4m3fn else None
 
 
 def _restore(state: Mapping[str, Tensor], name: str | int, place: Tensor) -> QuantizedWeight:

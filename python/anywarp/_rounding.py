@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from anywarp._checks import FLOATS, check_matrices
-from anywarp._packed import int4
+from anywarp._checks import FLOATS, check_kind, check_matrices
+from anywarp._packed import int4, int8
 from anywarp._packed.matrices import check_packable
 from anywarp._parts import count_parts
 from anywarp._quantized import QuantizedWeight, with_scales
-from anywarp._tables import BY_NAME, FP8, INT4, Format, one_of
+from anywarp._tables import BY_NAME, FP8, INT4, INT8, Format, one_of, values_dtype
 
-_OFFERED = ("fp8", "fp8-channel", "int4")
-_LARGEST_FP8 = 448
+_OFFERED = ("fp8", "fp8-channel", "int8", "int8-channel", "int4")
+_LARGEST = {torch.float8_e4m3fn: 448, torch.int8: 127}
 _LARGEST_INT4 = 15
 # No scale is 0 or subnormal, so dividing by one is safe.
 _LEAST_SCALE = torch.finfo(torch.float32).tiny
@@ -26,9 +26,15 @@ def checked_format(name: str, format: str, group_size: int, known: Sequence[str]
     if format == "int4":
         int4.check_group_size(group_size)
         return INT4[group_size]
+    if format == "int8":
+        check_kind("group_size", group_size, (int,))
+        if group_size not in int8.GROUP_SIZES:
+            raise ValueError(f"group_size is {group_size}, but must be {one_of(int8.GROUP_SIZES)}")
+        return INT8[group_size]
     if group_size != FP8.block_columns:
-        rule = f"blocks of {FP8.block_rows} x {FP8.block_columns}, or a scale for each row"
-        raise ValueError(f"group_size is {group_size}, but FP8 has {rule}")
+        rule = f"FP8 has blocks of {FP8.block_rows} x {FP8.block_columns}, or a scale for each row"
+        rule = rule if format.startswith("fp8") else f"{format} has a scale for each row"
+        raise ValueError(f"group_size is {group_size}, but {rule}")
     return BY_NAME[format]
 
 
@@ -37,16 +43,19 @@ def _check_finite(scales: Tensor) -> None:
         raise ValueError("weight holds a NaN or an infinity, which would spoil its whole group")
 
 
-def _to_fp8(matrix: Tensor, format: Format) -> QuantizedWeight:
+def _to_bytes(matrix: Tensor, format: Format) -> QuantizedWeight:
+    dtype = values_dtype(format)
+    largest = _LARGEST[dtype]
     rows, columns = matrix.shape
     height, width = format.block_rows, format.block_columns or columns
     padded = pad(matrix.float(), (0, -columns % width, 0, -rows % height))
     blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
-    scales = (blocks.abs().amax((1, 3)) / _LARGEST_FP8).clamp(min=_LEAST_SCALE)
+    scales = (blocks.abs().amax((1, 3)) / largest).clamp(min=_LEAST_SCALE)
     _check_finite(scales)
     # PyTorch's conversion gives NaN for what is too large.
-    numbers = (blocks / scales[:, None, :, None]).clamp_(-_LARGEST_FP8, _LARGEST_FP8)
-    values = numbers.reshape(padded.shape)[:rows, :columns].contiguous().to(torch.float8_e4m3fn)
+    numbers = (blocks / scales[:, None, :, None]).clamp_(-largest, largest)
+    numbers = numbers if dtype.is_floating_point else numbers.round_()
+    values = numbers.reshape(padded.shape)[:rows, :columns].contiguous().to(dtype)
     return with_scales(values, scales, format)
 
 
@@ -67,7 +76,7 @@ def _to_int4(matrix: Tensor, group_size: int) -> QuantizedWeight:
 
 
 def _round(matrix: Tensor, format: Format) -> QuantizedWeight:
-    return _to_int4(matrix, format.block_columns) if format.packed else _to_fp8(matrix, format)
+    return _to_int4(matrix, format.block_columns) if format.packed else _to_bytes(matrix, format)
 
 
 def _room_for(count: int, matrix: QuantizedWeight) -> QuantizedWeight:
@@ -82,9 +91,9 @@ def quantize(weight: Tensor, format: str, *, group_size: int = 128) -> Quantized
     Args:
         weight: [N, K] or [E, N, K], in bf16, fp16 or fp32. It is left as it is.
         format: "fp8", with a scale for each 128 x 128 block; "fp8-channel", with one for each row;
-            or "int4", with a scale and a zero point for each group, which needs N to be a multiple
-            of 8.
-        group_size: for int4, 32, 64 or 128.
+            "int8", with one for each group, or "int8-channel"; or "int4", with a scale and a zero
+            point for each group, which needs N to be a multiple of 8.
+        group_size: for int4, 32, 64 or 128. For int8, 32 or 128.
     """
     check_matrices("weight", weight, FLOATS)
     if weight.numel() == 0:

@@ -9,6 +9,7 @@ from anywarp._quantized import QuantizedWeight, from_state
 from anywarp._tables import format_of
 
 Matrices = Tensor | QuantizedWeight
+Rows = slice | Tensor  # a run, or each matrix's own choice, [..., rows]
 
 
 def row_step(weight: Matrices) -> int:
@@ -36,16 +37,54 @@ def copied(weight: Matrices) -> Matrices:
     )
 
 
-def rows_of(weight: Matrices, part: slice) -> Matrices:
+def _gathered(tensor: Tensor, rows: Tensor, dim: int) -> Tensor:
+    """Along a matrix's first dimension, -2, or its second, -1."""
+    return tensor.take_along_dim(rows.to(tensor.device).unsqueeze(-1 if dim == -2 else -2), dim)
+
+
+def _chosen_rows(weight: Matrices, rows: Tensor) -> Matrices:
+    if isinstance(weight, Tensor):
+        return _gathered(weight.detach(), rows, -2)
+    format, scales = format_of(weight), weight._scales
+    if fp4.is_fp4(weight) or format.block_rows > 1:
+        raise ValueError(
+            f"a down projection in activation order cannot be split by width beside "
+            f"{weight.format} rows. Split by experts"
+        )
+    if scales is not None and not format.packed:
+        values = _gathered(weight._values.view(torch.uint8), rows, -2)
+        return weight._with(values.view(weight._values.dtype), _gathered(scales, rows, -2))
+    state = weight.state_dict()
+    state |= {key: _gathered(state[key], rows, -1) for key in ("qweight", "scales")}
+    state["qzeros"] = int4.words_of(_gathered(int4.numbers_of(state["qzeros"]), rows, -1))
+    return from_state(state, format).to(weight.device)
+
+
+def rows_of(weight: Matrices, part: Rows) -> Matrices:
+    if isinstance(part, Tensor):
+        return _chosen_rows(weight, part)
     if isinstance(weight, Tensor):
         return weight[..., part, :]
     scales = weight._scales
-    if scales is not None:
+    if scales is not None and not format_of(weight).ordered:
         scales = scales[..., _covering(part, row_step(weight)), :]
     return weight._with(weight._values[..., part, :], scales)
 
 
-def columns_of(weight: Matrices, part: slice) -> Matrices:
+def cut_down(down: Matrices, part: slice) -> tuple[Matrices, Rows]:
+    """A run of its columns, and the rows of gate and up that make their inputs.
+
+    In activation order only a run of the sorted columns holds whole groups. With the rows in that
+    order too, it needs no order of its own.
+    """
+    if isinstance(down, Tensor) or down._scales is None or not format_of(down).ordered:
+        return _columns_of(down, part), part
+    plain = QuantizedWeight(int4.sorted_columns(down), down._scale_dtype)
+    rows = down._scales[..., 0, part].long()
+    return _columns_of(plain, part), rows if rows.numel() else part
+
+
+def _columns_of(weight: Matrices, part: slice) -> Matrices:
     if isinstance(weight, Tensor):
         return weight[..., part]
     format, scales, count = format_of(weight), weight._scales, part.stop - part.start
@@ -59,7 +98,7 @@ def columns_of(weight: Matrices, part: slice) -> Matrices:
             words = _covering(part, int4.WORD_NUMBERS)
             cuts = {"qweight": words, "scales": blocks, "qzeros": blocks}
             stored = {name: state[name][..., cut, :] for name, cut in cuts.items()}
-            order = torch.arange(count, dtype=torch.int32, device="cpu") // format.block_columns
+            order = int4.plain_groups(count, format.block_columns, "cpu")
             stored["g_idx"] = order.expand(*weight.shape[:-2], count)
         return from_state(stored, format).to(weight.device)
     own = None if scales is None else scales[..., blocks]
@@ -69,17 +108,15 @@ def columns_of(weight: Matrices, part: slice) -> Matrices:
 
 def halves_of(w1: Matrices) -> list[Matrices]:
     """Its gate and its up."""
+    if isinstance(w1, QuantizedWeight) and w1._has_halves():
+        return [*w1._halves()]
     width = w1.shape[-2] // 2
-    parts = [slice(0, width), slice(width, 2 * width)]
-    if isinstance(w1, QuantizedWeight) and w1._scales is not None and w1._has_halves():
-        halves = zip(parts, w1._scales.unbind(-3))
-        return [w1._with(w1._values[..., part, :], scales) for part, scales in halves]
     if width % row_step(w1) != 0:
         raise ValueError(
             f"w1 has {width} gate rows, so one of its FP8 blocks holds both gate and up rows, and "
             "it cannot be split by width. Quantise the two apart, or split by experts"
         )
-    return [rows_of(w1, part) for part in parts]
+    return [rows_of(w1, part) for part in (slice(0, width), slice(width, 2 * width))]
 
 
 def joined(gate: Matrices, up: Matrices) -> Matrices:

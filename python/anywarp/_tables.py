@@ -47,11 +47,20 @@ FP8_CHANNEL = BY_NAME["fp8-channel"]
 FP8_BLOCK = (FP8.block_rows, FP8.block_columns)
 # By group size.
 INT4 = {f.block_columns: f for f in FORMATS if f.name.startswith("int4") and not f.ordered}
+ORDERED = {f.block_columns: f for f in FORMATS if f.ordered}
+INT8 = {f.block_columns: f for f in FORMATS if f.name.startswith("int8")}  # 0 is the whole row
 
 
 def format_of(weight: Weight) -> Format:
     """That of AW_DTYPE_NONE for a tensor."""
     return FORMATS[weight._code if isinstance(weight, WeightParts) else 0]
+
+
+def values_dtype(format: Format) -> torch.dtype:
+    """Of a quantised format."""
+    if format.packed:
+        return torch.uint8
+    return torch.int8 if format.name.startswith("int8") else torch.float8_e4m3fn
 
 
 def scales_shape(format: Format, values: Tensor) -> list[int]:

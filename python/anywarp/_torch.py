@@ -19,6 +19,7 @@ dtypes = {
     "int64": torch.int64,
     "uint8": torch.uint8,
     "fp8": torch.float8_e4m3fn,
+    "int8-channel": torch.int8,
 }
 uint8 = torch.uint8
 forward_ad = torch.autograd.forward_ad

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anywarp._checks import check_fp8, check_kind, check_shape, check_tensor
+from anywarp._checks import check_kind, check_scaled, check_shape, check_tensor
 from anywarp._options import Mlp
 from anywarp._parts import WeightParts
 from anywarp._tables import FP8, FP8_BLOCK, FP8_CHANNEL, has_channel_scales, one_of
@@ -56,5 +56,5 @@ def with_scales(name: str, weight: Any, scales: Tensor | None, block_shape: Any)
     ):
         check_tensor(name, weight, (torch.float8_e4m3fn,))
         check_shape(name, weight, ["E", "N", "K"])
-        check_fp8((name, f"{name}_scale"), weight, scales, format)
+        check_scaled((name, f"{name}_scale"), weight, scales, format)
     return WeightParts(weight, scales, format.code, weight.shape[-1])

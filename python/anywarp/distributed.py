@@ -16,9 +16,10 @@ from anywarp._parts import Weight, WeightParts
 from anywarp._products import _linear_operands
 from anywarp._slices import (
     Matrices,
+    Rows,
     column_step,
-    columns_of,
     copied,
+    cut_down,
     halves_of,
     joined,
     row_step,
@@ -165,17 +166,19 @@ def _shard_shared(shared: Shared, rank: int, busy_ranks: int, multiple: int) -> 
     part = shard_range(up.shape[0], rank, max(busy_ranks, 1), multiple=multiple)
     if part.start == part.stop:
         return {}
+    given["shared_down_proj"], rows = cut_down(down, part)
     for name in given.keys() & SHARED[:2]:
-        given[name] = rows_of(given[name], part)
-    given["shared_down_proj"] = columns_of(down, part)
+        given[name] = rows_of(given[name], rows)
     return {name: copied(weight) for name, weight in given.items()}
 
 
-def _rows_of_w1(w1: Matrices, part: slice, mlp: Mlp | None) -> Matrices:
+def _rows_of_w1(w1: Matrices, part: Rows, mlp: Mlp | None) -> Matrices:
     """A copy of the rows that a part of the width has."""
     if mlp is not None and not mlp.gated:
         return copied(rows_of(w1, part))
     if mlp is not None and mlp.interleaved:
+        if isinstance(part, Tensor):
+            return rows_of(w1, torch.stack([2 * part, 2 * part + 1], -1).flatten(-2))
         return copied(rows_of(w1, slice(2 * part.start, 2 * part.stop)))
     return joined(*(rows_of(half, part) for half in halves_of(w1)))
 
@@ -220,13 +223,13 @@ def shard_tensor_parallel(
     _check_weights(w1, w2, mlp, shared)
     width = w2.shape[2]
     step = _width_multiple(multiple, w1, w2)
-    part = shard_range(width, rank, world_size, multiple=step)
+    down, rows = cut_down(w2, shard_range(width, rank, world_size, multiple=step))
     return {
-        "w1": _rows_of_w1(w1, part, mlp),
-        "w2": copied(columns_of(w2, part)),
+        "w1": _rows_of_w1(w1, rows, mlp),
+        "w2": copied(down),
         **_shard_mlp(
             mlp,
-            lambda bias: _rows_of_w1(bias[..., None], part, mlp)[..., 0],  # type: ignore[index]
+            lambda bias: _rows_of_w1(bias[..., None], rows, mlp)[..., 0],  # type: ignore[index]
             lambda bias: copied(bias) if rank == 0 else None,
         ),
         **_shard_shared(shared, rank, min(world_size, -(-width // step)), multiple),

@@ -239,8 +239,8 @@ static bool read_quantised(call *c, PyObject *weight, aw_tensor *view, aw_tensor
     const bool read = values && read_strided_as(c, values, (aw_dtype)code, &t) &&
                       t.shape.rank >= 2 && fold(&t, t.shape.rank, view);
     Py_XDECREF(values);
-    return read && (aw_needs_scales((int32_t)code) ? read_scales(c, weight, scales, up_scales)
-                                                   : widen_packed(columns, view));
+    return read && (!aw_format_of((int32_t)code)->packed || widen_packed(columns, view)) &&
+           (!aw_needs_scales((int32_t)code) || read_scales(c, weight, scales, up_scales));
 }
 
 bool read_weight(call *c, PyObject *weight, aw_tensor *view, aw_tensor *scales,

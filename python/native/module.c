@@ -277,9 +277,8 @@ static bool end_conversion(call *c, PyThreadState *thread, aw_status status) {
     return true;
 }
 
-static bool read_packed(call *c, PyObject *weight, aw_tensor *packed) {
-    aw_tensor no_scales;
-    return read_weight(c, weight, packed, &no_scales, NULL) && c->device == CPU_DEVICE;
+static bool read_packed(call *c, PyObject *weight, aw_tensor *packed, aw_tensor *order) {
+    return read_weight(c, weight, packed, order, NULL) && c->device == CPU_DEVICE;
 }
 
 static bool convert_int4(call *c, PyObject *const *given,
@@ -287,7 +286,8 @@ static bool convert_int4(call *c, PyObject *const *given,
     aw_int4_desc desc = AW_INIT(aw_int4_desc);
     if (!(read_count(given[0], &desc.layout) && read_tensor(c, given[1], &desc.qweight) &&
           read_tensor(c, given[2], &desc.scales) && read_tensor(c, given[3], &desc.qzeros) &&
-          read_tensor(c, given[4], &desc.g_idx) && read_packed(c, given[5], &desc.packed))) {
+          read_tensor(c, given[4], &desc.g_idx) &&
+          read_packed(c, given[5], &desc.packed, &desc.order))) {
         return false;
     }
     PyThreadState *thread = PyEval_SaveThread();
@@ -307,7 +307,7 @@ static bool convert_fp4(call *c, PyObject *const *given,
     aw_fp4_desc desc = AW_INIT(aw_fp4_desc);
     if (!(read_tensor(c, given[0], &desc.numbers) && read_tensor(c, given[1], &desc.scales) &&
           read_tensor(c, given[2], &desc.global_scales) &&
-          read_packed(c, given[3], &desc.packed))) {
+          read_packed(c, given[3], &desc.packed, &(aw_tensor){0}))) {
         return false;
     }
     PyThreadState *thread = PyEval_SaveThread();

@@ -1,1 +1,1 @@
-"""Checkpoints' int4 and FP4 tensors to the library's packed bytes and back."""
+"""Checkpoints' int4, int8 and FP4 tensors to the library's formats, and back."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from anywarp._checks import check_kind
 from anywarp._packed.int4 import WHOLE_ROW
 
+BITS = (4, 8)
 FORMATS = ("gptq", "gptq_v2")
 QLLM_FLAG = "COMPATIBLE_WITH_AUTOGPTQ"
 ONES = 0x11111111
@@ -20,25 +21,31 @@ class Form:
     """None stands for what nobody said. `writer` matters only to the classic layout."""
 
     group_size: Any
+    bits: int
     layout: str | None
     writer: str | None = None
     symmetric: bool | None = None
     activation_order: bool | None = None
 
 
-def form_of(config: Mapping[str, Any] | None, group_size: int | None, layout: str | None) -> Form:
+def form_of(
+    config: Mapping[str, Any] | None, group_size: int | None, layout: str | None, bits: int | None
+) -> Form:
     """From the checkpoint's config, or else from what the caller says."""
     if layout not in (None, *FORMATS):
         raise ValueError(f"checkpoint_format is {layout!r}, but must be 'gptq' or 'gptq_v2'")
+    if bits not in (None, *BITS):
+        raise ValueError(f"bits is {bits!r}, but must be 4 or 8")
     if config is None:
         if group_size is None:
             raise TypeError("config is missing: give the checkpoint's quantization_config")
         # "gptq" is also what people pass for a config that names no format, as QLLM's does.
-        return Form(group_size, None if layout == "gptq" else layout)
+        return Form(group_size, bits or 4, None if layout == "gptq" else layout)
     check_kind("config", config, (Mapping,))
     form = _read({key: value for key, value in config.items() if value is not None})
     for name, given, read in [
         ("group_size", group_size, form.group_size),
+        ("bits", bits, form.bits),
         ("checkpoint_format", layout, form.layout),
     ]:
         if given not in (None, read):
@@ -69,8 +76,8 @@ def _is_by_gptqmodel(config: Mapping[str, Any]) -> bool:
 def _read(config: Mapping[str, Any]) -> Form:
     for key in ("quant_method", "method"):
         _word(config, key, ("gptq",))
-    if (bits := config.get("bits", config.get("w_bit"))) != 4:
-        raise ValueError(f"config has bits {bits!r}, but needs 4")
+    if (bits := config.get("bits", config.get("w_bit"))) not in BITS:
+        raise ValueError(f"config has bits {bits!r}, but needs 4 or 8")
     for key in ("is_marlin_format", "rotation", "adapter"):
         if config.get(key):
             raise ValueError(f"config has {key} {config[key]!r}, which is not supported")
@@ -91,11 +98,11 @@ def _read(config: Mapping[str, Any]) -> Form:
             )
         layout = "gptq_v2"
     group_size = config.get("group_size", config.get("q_group_size"))
-    return Form(group_size, layout, writer, symmetric, _flag(config, "desc_act", False))
+    return Form(group_size, bits, layout, writer, symmetric, _flag(config, "desc_act", False))
 
 
 def check_order(form: Form, g_idx: Tensor | None, omitted: bool) -> None:
-    """Only a g_idx shows activation order. The library refuses one that is out of order."""
+    """Only a g_idx shows activation order."""
     if form.group_size == WHOLE_ROW:
         return
     if g_idx is None and form.activation_order:

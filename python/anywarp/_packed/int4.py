@@ -1,6 +1,7 @@
 """int4's tensors, in the layouts of GPTQ and AWQ."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from anywarp import _native
 from anywarp._checks import HALVES, INTEGERS, check_kind, check_matrices, check_shape, check_tensor
 from anywarp._packed.matrices import check_packable, each_on_host, pack_each
 from anywarp._parts import WeightParts, count_parts
-from anywarp._tables import INT4, INT4_LAYOUTS, one_of
+from anywarp._tables import INT4, INT4_LAYOUTS, ORDERED, format_of, one_of
 
 WORD_NUMBERS = 8
 WHOLE_ROW = -1  # as a group size
@@ -74,36 +75,79 @@ def checked_columns(stored: Stored) -> int:
     return columns
 
 
+def plain_groups(columns: int, group_size: int, device: torch.device | str) -> Tensor:
+    """The g_idx without activation order."""
+    size = max(columns, 1) if group_size == WHOLE_ROW else group_size
+    return torch.arange(columns, dtype=torch.int32, device=device) // size
+
+
+def is_reordered(g_idx: Tensor | None, group_size: int) -> bool:
+    if g_idx is None:
+        return False
+    plain = plain_groups(g_idx.shape[-1], group_size, g_idx.device)
+    if (g_idx == plain).all():
+        return False
+    if not (g_idx.sort().values == plain).all():
+        raise ValueError(
+            "g_idx must number the groups from 0, and give each but the last group_size columns"
+        )
+    return True
+
+
+def groups_of(order: Tensor, group_size: int) -> Tensor:
+    """The g_idx that puts columns into groups in this order."""
+    plain = plain_groups(order.shape[-1], group_size, order.device).expand(order.shape)
+    return torch.empty_like(plain).scatter_(-1, order.long(), plain)
+
+
+def plain_order(stack: Sequence[int], columns: int, device: torch.device | str) -> Tensor:
+    return torch.arange(columns, dtype=torch.int32, device=device).repeat(*stack, 1, 1)
+
+
 def _in_largest_groups(stored: Stored, columns: int) -> Stored:
     size = columns if stored.group_size == WHOLE_ROW else stored.group_size
-    if stored.g_idx is not None:
-        in_order = torch.arange(columns, device=stored.g_idx.device) // size
-        if not (stored.g_idx == in_order).all():
-            raise NotImplementedError(
-                "g_idx is out of order: activation order (desc_act) is not supported"
-            )
     sources = [first // size for first in range(0, columns, LARGEST_GROUP)]
+    order = None if stored.g_idx is None else stored.g_idx.sort(stable=True).indices
     return stored._replace(
         group_size=LARGEST_GROUP,
         scales=stored.scales[..., sources, :],
         qzeros=None if stored.qzeros is None else stored.qzeros[..., sources, :],
-        g_idx=None,
+        g_idx=None if order is None else groups_of(order, LARGEST_GROUP),
     )
 
 
 def pack(stored: Stored, columns: int) -> WeightParts:
-    """The result is on qweight's device."""
+    """The result is on qweight's device. It has an order only if a matrix needs one."""
+    ordered = is_reordered(stored.g_idx, stored.group_size)
     if _is_wide(stored.group_size):
         stored = _in_largest_groups(stored, columns)
-    format = INT4[stored.group_size]
-    shape = (*stored.qweight.shape[:-2], stored.scales.shape[-1], columns)
+    format = (ORDERED if ordered else INT4)[stored.group_size]
+    stack = stored.qweight.shape[:-2]
+    order = plain_order(stack, columns, "cpu") if ordered else None
     packer = functools.partial(_native.int4_pack, INT4_LAYOUTS[stored.layout])
-    values = pack_each(packer, stored.tensors(), format, shape)
-    return WeightParts(values, None, format.code, columns)
+    shape = (*stack, stored.scales.shape[-1], columns)
+    values = pack_each(packer, stored.tensors(), format, shape, order)
+    order = None if order is None else order.to(values.device)
+    return WeightParts(values, order, format.code, columns)
+
+
+def with_order(weight: WeightParts) -> WeightParts:
+    """The same weights in the format that has an order, whose packed bytes are the same."""
+    format = format_of(weight)
+    if format.ordered:
+        return weight
+    order = plain_order(weight.shape[:-2], weight._columns, weight.device)
+    return WeightParts(weight._values, order, ORDERED[format.block_columns].code, weight._columns)
+
+
+def sorted_columns(weight: WeightParts) -> WeightParts:
+    """Of a weight with an order: the matrices of its columns as they are packed."""
+    code = INT4[format_of(weight).block_columns].code
+    return WeightParts(weight._values, None, code, weight._columns)
 
 
 def unpack(weight: WeightParts, group_size: int, scale_dtype: torch.dtype) -> dict[str, Tensor]:
-    """In the gptq_v2 format, on the CPU."""
+    """In the gptq_v2 format, on the CPU. The weight has no halves."""
     *stack, rows, columns = weight.shape
     groups = count_parts(columns, group_size)
     forms = {
@@ -118,17 +162,19 @@ def unpack(weight: WeightParts, group_size: int, scale_dtype: torch.dtype) -> di
     for index, matrix in each_on_host(weight):
         outputs = [tensor[index] for tensor in tensors.values()]
         _native.int4_unpack(INT4_LAYOUTS["gptq_v2"], *outputs, None, matrix, True)
-    if columns % WORD_NUMBERS != 0:  # nothing else would give K
-        order = torch.arange(columns, dtype=torch.int32, device="cpu") // group_size
-        tensors["g_idx"] = order.repeat(*stack, 1)
+    if weight._scales is not None:
+        tensors["g_idx"] = groups_of(weight._scales.cpu().squeeze(-2), group_size)
+    elif columns % WORD_NUMBERS != 0:  # nothing else would give K
+        tensors["g_idx"] = plain_groups(columns, group_size, "cpu").repeat(*stack, 1)
     return tensors
 
 
 def words_of(numbers: Tensor) -> Tensor:
     """Packs the last dimension, a multiple of 8, with the first number lowest."""
     numbers = numbers.to(torch.uint8)
-    pairs = numbers[:, 0::2] | numbers[:, 1::2] << 4
-    return pairs.flatten().view(torch.int32).view(len(numbers), -1)
+    pairs = numbers[..., 0::2] | numbers[..., 1::2] << 4
+    words = pairs.flatten().view(torch.int32) if pairs.numel() else pairs.int()
+    return words.reshape(*numbers.shape[:-1], numbers.shape[-1] // WORD_NUMBERS)
 
 
 def numbers_of(words: Tensor) -> Tensor:

@@ -36,10 +36,14 @@ def _on_host(tensor: Tensor | None, index: Index) -> Tensor | None:
 
 
 def pack_each(
-    packer: Callable[..., None], stored: Sequence[Tensor | None], format: Format, shape: Index
+    packer: Callable[..., None],
+    stored: Sequence[Tensor | None],
+    format: Format,
+    shape: Index,
+    order: Tensor | None = None,
 ) -> Tensor:
     """The packed bytes of weights [..., N, K], on the device of the first of `stored`, which all
-    have those leading sizes. `packer` is the extension's."""
+    have those leading sizes. `packer` is the extension's, and fills any `order`, on the CPU."""
     *leading, columns = shape
     row_bytes = _native.packed_bytes(format.code, ROW_TILE, columns) // ROW_TILE
     device = next(tensor.device for tensor in stored if tensor is not None)
@@ -54,7 +58,10 @@ def pack_each(
                 for i in batch
             ]
             calls = [
-                (*(_on_host(t, i) for t in stored), WeightParts(room, None, format.code, columns))
+                (
+                    *(_on_host(t, i) for t in stored),
+                    WeightParts(room, _on_host(order, i), format.code, columns),
+                )
                 for i, room in zip(batch, rooms)
             ]
             others = [pool.submit(packer, *call, True) for call in calls[1:]]
@@ -68,4 +75,5 @@ def pack_each(
 
 def each_on_host(weight: WeightParts) -> Iterator[tuple[Index, WeightParts]]:
     for index in _indices(weight._values):
-        yield index, WeightParts(weight._values[index].cpu(), None, weight._code, weight._columns)
+        values, order = weight._values[index].cpu(), _on_host(weight._scales, index)
+        yield index, WeightParts(values, order, weight._code, weight._columns)

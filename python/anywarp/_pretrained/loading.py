@@ -19,8 +19,8 @@ from anywarp._parts import Weight, WeightParts
 from anywarp._pretrained.hub import open_repository
 from anywarp._pretrained.mixed import OF_A_SET, MixedMoE
 from anywarp._pretrained.normed import NormedMixedMoE, NormedMoE
-from anywarp._quantized import QuantizedWeight, with_scales
-from anywarp._tables import BY_NAME, FLOAT_CODES, FORMATS, one_of
+from anywarp._quantized import QuantizedWeight
+from anywarp._tables import BY_NAME, FLOAT_CODES, FORMATS, one_of, values_dtype
 
 _FLOATS = {code: dtype for dtype, code in FLOAT_CODES.items()}
 _PLAIN = {**_FLOATS, BY_NAME["int32"].code: torch.int32}
@@ -38,8 +38,7 @@ class _Parts:
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
         if code not in _PLAIN:
             self._quantized[name] = code, shape[-1], scales
-        if not FORMATS[code].packed:
-            data = data.view(_PLAIN.get(code, torch.float8_e4m3fn))
+        data = data.view(_PLAIN.get(code) or values_dtype(FORMATS[code]))
         self.tensors[name] = data.view(*shape[:-1], -1)
         return data.data_ptr()
 
@@ -49,16 +48,15 @@ class _Parts:
             return values
         code, columns, scale_code = self._quantized[name]
         format = FORMATS[code]
+        scales = self.tensors.pop(f"{name}.scales", None)
+        if scales is not None and (up := self.tensors.pop(f"{name}.up_scales", None)) is not None:
+            # As QuantizedWeight.cat would join them, without its copy of the values.
+            whole = not format.ordered and values.shape[-2] // 2 % format.block_rows == 0
+            scales = torch.cat([scales, up], -2) if whole else torch.stack([scales, up], -3)
+        scale_dtype = torch.float32
         if format.packed:
             scale_dtype = fp4.SCALE_DTYPES.get(format) or _FLOATS[scale_code]
-            return QuantizedWeight(WeightParts(values, None, code, columns), scale_dtype)
-        scales = self.tensors.pop(f"{name}.scales")
-        if (up := self.tensors.pop(f"{name}.up_scales", None)) is None:
-            return with_scales(values, scales, format)
-        # As QuantizedWeight.cat would join them, without its copy of the values.
-        aligned = values.shape[-2] // 2 % format.block_rows == 0
-        scales = torch.cat([scales, up], -2) if aligned else torch.stack([scales, up], -3)
-        return QuantizedWeight(WeightParts(values, scales, code, columns), scales.dtype)
+        return QuantizedWeight(WeightParts(values, scales, code, columns), scale_dtype)
 
     def take_options(self, form: Form, settings: dict[str, float]) -> Any:
         """None for the defaults."""

@@ -56,8 +56,8 @@ static bool allocate(PyObject *maker, int set, const char *name, aw_tensor *tens
 static aw_dtype int4_scales_type(const block_tensors *tensors, int set, block_part part) {
     for (int64_t i = 0; i < tensors->count; i++) {
         const block_piece *piece = &tensors->pieces[i];
-        if (piece->set == set && piece->slot.part == part && piece->int4.scales) {
-            return stored_dtype(piece->int4.scales);
+        if (piece->set == set && piece->slot.part == part && piece->words.scales) {
+            return stored_dtype(piece->words.scales);
         }
     }
     return AW_DTYPE_NONE;

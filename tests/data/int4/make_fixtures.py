@@ -176,7 +176,7 @@ def main(packages: Sequence[str]) -> None:
         make(gptqmodel, "partial_g64", gptq(64, False), (1, 32, 168))
         make(gptqmodel, "v2_asym_g64", gptq(64, False, "gptq_v2"), (3, 64, 64), (*ends, 6))
         make(gptqmodel, "v2_sym_g32", gptq(32, True, "gptq_v2"), (1, 32, 64))
-        make(gptqmodel, "desc_act_g32", gptq(32, True, desc_act=True), (1, 64, 64), (), "desc_act")
+        make(gptqmodel, "desc_act_g32", gptq(32, True, desc_act=True), (1, 64, 64))
     if "auto_gptq" in packages:
         skip_initialiser("auto_gptq")
         make(auto_gptq, "sym_g32", gptq(32, True), (1, 32, 64))

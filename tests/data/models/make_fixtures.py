@@ -5,6 +5,9 @@ CI only reads them. To make them again, use a scratch environment that has torch
     pip install llmcompressor nvidia-modelopt auto-round gptqmodel
     GPTQMODEL_CPU_WORKERS=2 python make_fixtures.py [FOLDER ...]
 
+Later releases no longer write the `actorder` "group", so compressed_int4_actorder needs
+llmcompressor==0.8.1 and the transformers that goes with it, and is made only when it is named.
+
 A folder keeps the writer's JSON files as they are, and the block's tensors of model.safetensors.
 expected.safetensors has tokens `x`, and the block's `y` in float64 from the weights that the same
 project's own code dequantises. Its metadata names the packages.
@@ -27,6 +30,7 @@ from torch import Tensor
 BLOCK = "model.layers.0.mlp."
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 EXPERTS = 2
+IGNORED = ["lm_head", r"re:.*mlp\.gate$", "re:.*self_attn.*"]
 Reader = Callable[[str, dict[str, Tensor]], Tensor]  # of a module's name and its stored tensors
 
 
@@ -47,10 +51,12 @@ def new_model(hidden: int, width: int) -> Any:
 
 def reloaded(folder: Path, hidden: int, width: int) -> Any:
     new_model(hidden, width).save_pretrained(folder / "plain")
-    return transformers.AutoModelForCausalLM.from_pretrained(folder / "plain")
+    return transformers.AutoModelForCausalLM.from_pretrained(folder / "plain", dtype=torch.float16)
 
 
-def llmcompressor(folder: Path, hidden: int, width: int, **groups: dict[str, Any]) -> Reader:
+def llmcompressor(
+    folder: Path, hidden: int, width: int, *ignored: str, **groups: dict[str, Any]
+) -> Reader:
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.mx_utils import decompress_mx_scale
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
@@ -60,8 +66,7 @@ def llmcompressor(folder: Path, hidden: int, width: int, **groups: dict[str, Any
 
     model = reloaded(folder, hidden, width)
     schemes = {name: QuantizationScheme(**group) for name, group in groups.items()}
-    ignore = ["lm_head", r"re:.*mlp\.gate$", "re:.*self_attn.*"]
-    recipe = QuantizationModifier(config_groups=schemes, ignore=ignore)
+    recipe = QuantizationModifier(config_groups=schemes, ignore=[*IGNORED, *ignored])
     inputs = [scheme.input_activations for scheme in schemes.values()]
     calibration = {}
     if any(args is not None and args.dynamic is not True for args in inputs):
@@ -79,9 +84,31 @@ def llmcompressor(folder: Path, hidden: int, width: int, **groups: dict[str, Any
             scale = (decompress_mx_scale(scale) if scale.dtype == torch.uint8 else scale).float()
             divisor = stored.get("weight_global_scale")
             return dequantize(numbers, scale, args=scheme.weights, global_scale=divisor)
-        kind = "pack-quantized" if "weight_packed" in stored else "float-quantized"
+        kind = "pack-quantized" if "weight_packed" in stored else f"{scheme.weights.type}-quantized"
         stored["weight_scale"] = scale.float()
         return BaseCompressor.get_value_from_registry(kind).decompress(stored, scheme)["weight"]
+
+    return read
+
+
+def llmcompressor_gptq(folder: Path, hidden: int, width: int, **weights: Any) -> Reader:
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier
+
+    model = reloaded(folder, hidden, width)
+    scheme = QuantizationScheme(targets=["Linear"], weights=weights)
+    recipe = GPTQModifier(config_groups={"a": scheme}, ignore=IGNORED, actorder=weights["actorder"])
+    texts = Dataset.from_dict({"input_ids": torch.randint(32, (4, 64)).tolist()})
+    oneshot(model=model, recipe=recipe, dataset=texts, processor=tokenizer(), pipeline="basic")
+    model.save_pretrained(folder)
+
+    def read(_: str, stored: dict[str, Tensor]) -> Tensor:
+        stored["weight_scale"] = stored["weight_scale"].float()
+        packer = BaseCompressor.load_from_registry("pack-quantized")
+        return packer.decompress_weight(stored, scheme.weights)
 
     return read
 
@@ -89,7 +116,12 @@ def llmcompressor(folder: Path, hidden: int, width: int, **groups: dict[str, Any
 def modelopt(folder: Path, hidden: int, width: int, recipe: str) -> Reader:
     from modelopt.torch import quantization
     from modelopt.torch.export import export_hf_checkpoint
-    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP4QTensor, NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import (
+        FP8QTensor,
+        INT8QTensor,
+        MXFP4QTensor,
+        NVFP4QTensor,
+    )
 
     model = reloaded(folder, hidden, width)
     quantization.quantize(model, getattr(quantization, recipe), lambda m: m(torch.arange(32)[None]))
@@ -105,7 +137,8 @@ def modelopt(folder: Path, hidden: int, width: int, recipe: str) -> Reader:
             return kind(shape, torch.float32, weight).dequantize(block_sizes={-1: block}, **scales)
         blocks = {-1: 128, -2: 128} if scale.dim() > 1 else None
         scale = scale[:, 0, :, 0] if scale.dim() == 4 else scale if blocks else scale.view(-1, 1)
-        tensor = FP8QTensor(weight.shape, torch.float32, weight)
+        kind = INT8QTensor if weight.dtype == torch.int8 else FP8QTensor
+        tensor = kind(weight.shape, torch.float32, weight)
         return tensor.dequantize(torch.float32, scale=scale, block_sizes=blocks)
 
     return read
@@ -139,7 +172,8 @@ def auto_round(folder: Path, hidden: int, width: int, form: str, **settings: Any
             scales = stored["scales"].float()
             return dequantize_gemm(stored["qweight"], stored["qzeros"], scales, 4, group).T
         module = qlinear_torch_zp if "auto_gptq" in config["packing_format"] else qlinear_torch
-        layer = module.QuantLinear(4, group, columns, rows, False)
+        bits = 32 * len(stored["qweight"]) // columns
+        layer = module.QuantLinear(bits, group, columns, rows, False)
         layer.load_state_dict(stored, strict=False)
         return layer.float()(torch.eye(columns)).T
 
@@ -152,7 +186,7 @@ def gptqmodel(folder: Path, hidden: int, width: int, **settings: Any) -> Reader:
     new_model(hidden, width).save_pretrained(folder / "plain")
     tokenizer().save_pretrained(folder / "plain")
     config = QuantizeConfig(
-        bits=4, device="cpu", offload_to_disk=False, act_group_aware=False, **settings
+        device="cpu", offload_to_disk=False, act_group_aware=False, **{"bits": 4} | settings
     )
     model = GPTQModel.load(str(folder / "plain"), config, dtype=torch.float16)
     texts = [{"input_ids": torch.randint(1, 32, (64,)).tolist()} for _ in range(4)]
@@ -198,7 +232,8 @@ def make(name: str, write: Callable[..., Reader], *sizes: Any, **settings: Any) 
         shards = [load_file(file) for file in Path(scratch).glob("model*.safetensors")]
         tensors = {k: t for shard in shards for k, t in shard.items() if k.startswith(BLOCK)}
         save_file(tensors, folder / "model.safetensors")
-        package = {"modelopt": "nvidia-modelopt"}.get(write.__name__, write.__name__)
+        writer = write.__name__.removesuffix("_gptq")
+        package = {"modelopt": "nvidia-modelopt"}.get(writer, writer)
         packages = {p: importlib.metadata.version(p) for p in (package, "transformers", "torch")}
         with torch.no_grad():
             save_file(expected(tensors, read), folder / "expected.safetensors", packages)
@@ -231,6 +266,16 @@ def main() -> None:
     make("compressed_fp8_channel_tensor", llmcompressor, 136, 24, **groups)
     groups = pair(blocks, int4 | {"strategy": "channel"})
     make("compressed_fp8_block_int4", llmcompressor, 136, 24, **groups)
+    int8 = {"num_bits": 8, "type": "int"}
+    tokens = {"input_activations": int8 | {"strategy": "token", "dynamic": True}}
+    groups = pair(int8 | {"strategy": "channel"}, int8 | {"strategy": "tensor"}, **tokens)
+    make("compressed_int8_channel_tensor", llmcompressor, 72, 20, **groups)
+    groups = pair(int8 | {"group_size": 64}, int8 | {"strategy": "channel"})
+    make("compressed_int8_packed_mixed", llmcompressor, 128, 22, r"re:.*experts\.0\..*", **groups)
+    if "compressed_int4_actorder" in sys.argv:
+        ordered = int4 | {"group_size": 32, "strategy": "group", "actorder": "group"}
+        make("compressed_int4_actorder", llmcompressor_gptq, 96, 64, **ordered)
+        return
     for name in ("nvfp4", "mxfp4"):
         make(f"compressed_{name}", llmcompressor, 160, 32, a=preset(name.upper()))
 
@@ -239,14 +284,25 @@ def main() -> None:
     make("modelopt_fp8", modelopt, 136, 16, "FP8_DEFAULT_CFG")
     make("modelopt_fp8_channel", modelopt, 48, 16, "FP8_PER_CHANNEL_PER_TOKEN_CFG")
     make("modelopt_fp8_block", modelopt, 256, 128, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG")
+    make("modelopt_int8", modelopt, 48, 16, "INT8_WEIGHT_ONLY_CFG")
+    make("modelopt_int8_activations", modelopt, 48, 16, "INT8_DEFAULT_CFG")
 
     finer = {"down_proj": {"group_size": 32}, "self_attn": {"bits": 8}}
     make("auto_round_sym", auto_round, 128, 64, "auto_round", group_size=64, layer_config=finer)
     make("auto_round_awq", auto_round, 64, 32, "auto_round", group_size=32, sym=False)
     make("auto_round_asym", auto_round, 64, 32, "auto_round:gptqmodel", group_size=32, sym=False)
+    wider = {"experts.1": {"bits": 8}}
+    make(
+        "auto_round_int8_mixed", auto_round, 64, 32, "auto_round", group_size=32, layer_config=wider
+    )
 
     dynamic = {r"-:.*self_attn.*": {}, r"+:.*\.1\.up_proj": {"group_size": 32, "sym": False}}
     make("gptqmodel_dynamic", gptqmodel, 160, 32, group_size=-1, dynamic=dynamic)
+    dynamic = {r"-:.*self_attn.*": {}}
+    make("gptqmodel_int8", gptqmodel, 160, 32, bits=8, group_size=128, dynamic=dynamic)
+    dynamic |= {r"-:.*experts\.1\..*": {}}
+    ordered = {"group_size": 32, "sym": False, "desc_act": True}
+    make("gptqmodel_desc_act_mixed", gptqmodel, 64, 64, dynamic=dynamic, **ordered)
 
 
 if __name__ == "__main__":

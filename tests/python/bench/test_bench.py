@@ -150,7 +150,7 @@ def test_a_skipped_check_does_not_count_as_passed() -> None:
         (["--shape", "llama"], "qwen3.6-35b-a3b"),
         (["--op", "route"], "experts or block"),
         (["--dtype", "int8"], "int8"),
-        (["--format", "fp8,int8"], "not 'int8'"),
+        (["--format", "fp8,int3"], "not 'int3'"),
         (["--format", "fp8", "--dtype", "fp32"], "bf16 or fp16"),
         (["--format", "int4", "--shape", "64,12,4,2"], "multiple of 8 rows, not 12"),
         (["gemm", "--format", "fp8,int4"], "one --format"),

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from anywarp import MoE
+from anywarp import MoE, QuantizedWeight
 from families import assert_rows_close, run_block, unit_roundoff
 from program import ROOT, anywarp, assert_one_line
 from small_model import BLOCK, Json, edit_json
@@ -33,9 +33,19 @@ FORMATS = {
     "auto_round_awq": "int4-g32",
     "auto_round_asym": "int4-g32",
     "gptqmodel_dynamic": "int4-g32",
+    "compressed_int4_actorder": "int4-g32-ordered",
+    "compressed_int8_channel_tensor": "int8-channel",
+    "compressed_int8_packed_mixed": "fp16 experts (1), int8-g32",
+    "modelopt_int8": "int8-channel",
+    "modelopt_int8_activations": "int8-channel",
+    "auto_round_int8_mixed": "int4-g32 experts (1), int8-g32",
+    "gptqmodel_int8": "int8-g128",
+    "gptqmodel_desc_act_mixed": "int4-g32-ordered experts (1), fp16",
 }
 WITH_ACTIVATIONS = {"compressed_fp8_channel_tensor", "modelopt_fp8", "modelopt_fp8_channel"}
 WITH_ACTIVATIONS |= {"compressed_nvfp4", "compressed_mxfp4", "modelopt_nvfp4"}
+WITH_ACTIVATIONS |= {"compressed_int8_channel_tensor", "modelopt_int8_activations"}
+INT8, PACKED_INT8 = "compressed_int8_channel_tensor", "compressed_int8_packed_mixed"
 NVFP4, MXFP4, MODELOPT_FP4 = "compressed_nvfp4", "compressed_mxfp4", "modelopt_nvfp4"
 PACKED, ZEROS, MODELOPT = "compressed_int4_g32", "compressed_int4_asym_g64_channel", "modelopt_fp8"
 UP = f"{BLOCK}experts.1.up_proj"
@@ -78,6 +88,16 @@ def test_python_loads_it_and_saves_it(torch_device: torch.device, name: str) -> 
     assert torch.equal(block(x.to(torch_device)), y)
 
 
+def test_from_gptq_reads_eight_bits_as_the_reader_does() -> None:
+    folder = MODELS / "gptqmodel_int8"
+    config = json.loads((folder / "quantize_config.json").read_text())
+    tensors = load_file(folder / "model.safetensors")
+    stored = [tensors[f"{UP}.{name}"] for name in ("qweight", "scales", "qzeros", "g_idx")]
+    weight = QuantizedWeight.from_gptq(*stored, config=config)
+    w1: Any = MoE.from_pretrained(folder).w1
+    assert torch.equal(weight.dequantize(), w1[1].dequantize().chunk(2)[1])
+
+
 def test_modelopts_own_file_alone_and_in_disagreement(tmp_path: Path) -> None:
     folder = copied(MODELOPT, tmp_path)
     shutil.copy(MODELS / "modelopt_fp8_block/hf_quant_config.json", folder)
@@ -106,15 +126,15 @@ def test_fp4_among_other_schemes_and_with_a_scale_of_zero(tmp_path: Path) -> Non
 def test_a_refused_scheme_matters_only_where_the_block_has_it(tmp_path: Path) -> None:
     folder = copied(PACKED, tmp_path)
 
-    def add_int8(config: Json) -> None:
+    def add_int2(config: Json) -> None:
         groups = config["quantization_config"]["config_groups"]
-        groups["wide"] = copy.deepcopy(next(iter(groups.values())))
-        groups["wide"]["weights"]["num_bits"] = 8
+        groups["narrow"] = copy.deepcopy(next(iter(groups.values())))
+        groups["narrow"]["weights"]["num_bits"] = 2
 
-    edit_json(folder / "config.json", add_int8)
+    edit_json(folder / "config.json", add_int2)
     assert_as_written(folder)
-    edit_tensor(folder, f"{UP}.weight_packed", lambda t: t.repeat(1, 2))
-    assert_one_line(anywarp("run", "--model", folder), f"{UP}.weight_packed", "int8, which is not")
+    edit_tensor(folder, f"{UP}.weight_packed", lambda t: t[:, ::2].contiguous())
+    assert_one_line(anywarp("run", "--model", folder), f"{UP}.weight_packed", "int2, which is not")
 
 
 def test_another_modules_zero_points_leave_symmetric_experts_alone(tmp_path: Path) -> None:
@@ -134,7 +154,11 @@ def test_another_modules_zero_points_leave_symmetric_experts_alone(tmp_path: Pat
 @pytest.mark.parametrize(
     ("name", "level", "changes", "words"),
     [
-        (PACKED, "weights", {"num_bits": 8}, "int8 is not supported"),
+        (PACKED, "weights", {"num_bits": 3}, "int3 is not supported"),
+        (PACKED, "weights", {"num_bits": 8}, "[64, 12], but config.json calls for [64, 24]"),
+        (INT8, "weights", {"symmetric": False}, "int8 with zero points, which is not supported"),
+        (PACKED_INT8, "weights", {"group_size": 16}, "it also has int8 in groups of 16"),
+        ("gptqmodel_int8", "", {"sym": False}, "int8 with zero points is not supported"),
         (PACKED, "weights", {"type": "float"}, "the format pack-quantized is not supported"),
         (NVFP4, "weights", {"group_size": 64}, "fp4 in groups of 64 is not supported"),
         (NVFP4, "weights", {"symmetric": False}, "fp4 with zero points is not supported"),
@@ -175,7 +199,16 @@ def test_refused_config(tmp_path: Path, name: str, level: str, changes: Json, wo
         (PACKED, "weight_packed", None, "weight_packed is missing"),
         (PACKED, "weight_scale", None, "weight_scale is missing"),
         (PACKED, "weight_shape", lambda t: t - 1, "holds [63, 95], but config.json calls for [64,"),
-        (PACKED, "weight_g_idx", lambda _: torch.arange(96).int() % 3, "activation order"),
+        (PACKED, "weight_g_idx", lambda _: torch.arange(96).int() % 2, "group 0, which is full"),
+        (PACKED, "weight_g_idx", lambda _: torch.full([96], -1).int(), "-1, which does not exist"),
+        (PACKED, "weight_g_idx", lambda _: torch.arange(96).int() % 4, "3, which does not exist"),
+        ("gptqmodel_int8", "g_idx", lambda t: t.flip(0), "which is not supported in int8"),
+        ("gptqmodel_int8", "qzeros", lambda t: t - 1, "zero points other than 128"),
+        (PACKED_INT8, "weight_packed", None, "weight_packed is missing"),
+        (PACKED_INT8, "weight_scale", lambda t: t.T.contiguous(), "fits no scheme"),
+        (INT8, "weight_scale", None, "weight_scale is missing"),
+        (INT8, "weight_zero_point", lambda _: torch.ones(20, 1).char(), "point is not supported"),
+        ("modelopt_int8_activations", "pre_quant_scale", lambda _: torch.ones(48), "e is not supp"),
         (PACKED, "weight_zero_point", lambda _: torch.ones(8, 3).int(), "point is not supported"),
         (ZEROS, "weight_zero_point", lambda t: t.T.contiguous(), "has shape [2, 9]"),
         ("gptqmodel_dynamic", "qzeros", None, "has none"),

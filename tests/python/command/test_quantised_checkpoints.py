@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from anywarp import MoE, Norm, rms_norm
+from anywarp import MoE, Norm, QuantizedWeight, rms_norm
 from anywarp.distributed import shard_tensor_parallel
 from families import (
     Shape,
@@ -264,6 +264,70 @@ def test_int4_in_groups_that_span_several_of_ours(tmp_path: Path, group: int) ->
         model.assert_refused("scales is ambiguous")
 
 
+@pytest.mark.parametrize(("group", "desc_act"), [(-1, False), (32, True), (96, True), (256, True)])
+def test_mixtral_in_gptq(tmp_path: Path, device: str, group: int, desc_act: bool) -> None:
+    """Each matrix has a g_idx of its own."""
+    torch.manual_seed(0)
+    hidden, width, block = 328, 104, "model.layers.0.block_sparse_moe."
+    method = ASYMMETRIC | MARKS["gptqmodel"] | {"group_size": group, "desc_act": desc_act}
+    sizes = {"hidden_size": hidden, "intermediate_size": width, "num_local_experts": 3}
+    config = {"model_type": "mixtral", **sizes, "quantization_config": method}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    router, x = (torch.randn(3, hidden) / 16).half(), torch.randn(5, hidden).half()
+    odds = (x.double() @ router.double().T).softmax(1)
+    odds[odds == odds.amin(1, keepdim=True)] = 0
+    tensors, expected = {f"{block}gate.weight": router}, torch.zeros(x.shape, dtype=torch.double)
+    matrices: dict[str, list[dict[str, Tensor]]] = {"w1": [], "w3": [], "w2": []}
+    for expert, weights in enumerate((odds / odds.sum(1, keepdim=True)).T):
+        meant = {}
+        for name, own in matrices.items():
+            rows, columns = (hidden, width) if name == "w2" else (width, hidden)
+            size = group if group > 0 else columns
+            meant[name], stored = written_by("gptqmodel", rows, columns, size, desc_act)
+            tensors |= {f"{block}experts.{expert}.{name}.{key}": t for key, t in stored.items()}
+            own.append(stored)
+        gate, up = (x.double() @ meant[name].T for name in ("w1", "w3"))
+        expected += weights[:, None] * (torch.nn.functional.silu(gate) * up @ meant["w2"].T)
+    save_file(tensors, tmp_path / "model.safetensors")
+
+    y, report = run_block(tmp_path, x, "--device", device)
+    assert ("ordered" in report["weights"]) == desc_act
+    blocks = [MoE.from_pretrained(tmp_path)]
+    if group != 96:  # which only the reader takes
+        read: Any = QuantizedWeight.from_gptq
+        w1, w3, w2 = ([read(**m, config=method) for m in own] for own in matrices.values())
+        stack = QuantizedWeight.stack
+        blocks.append(MoE(router, stack([*map(QuantizedWeight.cat, zip(w1, w3))]), stack(w2), 2))
+    place = "cpu" if device == "cpu" else "cuda"
+    for result in (y, *(block.to(place)(x.to(place)).cpu() for block in blocks)):
+        assert_rows_close(result, expected, 8 * unit_roundoff(torch.half))
+
+
+def test_only_the_parts_in_activation_order_take_an_order(tmp_path: Path) -> None:
+    model = by_writer(tmp_path)
+    model.method["desc_act"] = True
+    assert "ordered" not in model.assert_runs()
+    for stem in (UP, "shared_expert.gate_proj"):
+        meant, stored = written_by("qllm", *model.shape_of(stem), shuffled=True)
+        model.put(stem, meant, **stored)
+    both = "int4-g32-ordered and int4-g32"
+    assert f"{both} experts, {both} shared expert" in model.assert_runs()
+
+
+@pytest.mark.parametrize("stacked", [False, True], ids=["one-by-one", "stacked"])
+def test_int8_in_groups(tmp_path: Path, stacked: bool) -> None:
+    weights = {"num_bits": 8, "type": "int", "strategy": "group", "group_size": 96}
+    method = {"format": "int-quantized", "config_groups": {"a": {"weights": weights}}}
+    model = Checkpoint(tmp_path, 200, 100, {"quant_method": "compressed-tensors", **method})
+    for stem in (f"{e}.{p}" for e in (*EXPERTS, "shared_expert") for p in PROJECTIONS):
+        rows, columns = model.shape_of(stem)
+        numbers = torch.randint(-128, 128, (rows, columns), dtype=torch.int8)
+        scales = (0.3 + torch.rand(rows, -(-columns // 96))) / 64 / columns**0.5
+        meant = numbers * scales.double().repeat_interleave(96, 1)[:, :columns]
+        model.put(stem, meant, weight=numbers, weight_scale_inv=scales)
+    assert "of int8-g32 experts" in (stack(model) if stacked else model).assert_runs()
+
+
 @pytest.mark.parametrize(
     "name", ["gptqmodel_sym_g128", "gptqmodel_asym_g32", "gptqmodel_v2_asym_g64", "autoawq_g128"]
 )
@@ -470,7 +534,7 @@ def test_the_other_places_of_the_config(tmp_path: Path) -> None:
         (fp8, {"weight_scale_semantics": "inverse"}, "GPTQModel's fp8"),
         (fp8, {"quant_method": "gptq", "bits": 4, "group_size": 32}, "has type F8_E4M3"),
         (int4, FP8, "is not supported"),
-        (int4, {"bits": 8}, "int8 is not supported"),
+        (int4, {"bits": 8}, "int8 with zero points is not supported"),
         (int4, {"group_size": 0}, "group_size is 0"),
         (int4, {"group_size": 16}, "int4 in groups of 16 is not supported"),
         (int4, {"group_size": 64}, "scales has shape [2, 64], but config.json calls for [1, 64]"),
@@ -527,9 +591,11 @@ def test_refused_tensor(
     model.assert_refused(f"{UP}.{name} {words}")
 
 
-def test_activation_order_is_refused(tmp_path: Path) -> None:
+def test_activation_order_needs_its_g_idx(tmp_path: Path) -> None:
     model = int4(tmp_path, "gptqmodel_desc_act_g32")
-    model.assert_refused(".qweight", "desc_act")
+    assert "int4-g32-ordered experts, int4-g32-ordered shared" in model.assert_runs()
+    w1: Any = MoE.from_pretrained(tmp_path).w1
+    assert "g_idx" in w1.state_dict()  # one for gate and up, which have the same
     model.tensors = {name: t for name, t in model.tensors.items() if "g_idx" not in name}
     model.assert_refused("g_idx is missing")
 

@@ -1,4 +1,4 @@
-"""FP8 and int4 weights in the package: results against float64, and PyTorch's habits."""
+"""FP8, int8 and int4 weights in the package: results against float64, and PyTorch's habits."""
 
 import copy
 import io
@@ -18,7 +18,7 @@ from torch import Tensor
 
 import anywarp
 from anywarp import QuantizedWeight, quantize
-from gptq_writers import fixture_config
+from gptq_writers import fixture_config, in_activation_order
 from tensors import assert_near, exact, expert, experts, experts_call
 
 FIXTURES = sorted((Path(__file__).parents[2] / "data/int4").glob("*.safetensors"))
@@ -28,9 +28,12 @@ FORMATS = {
     "g64": ("int4", 64),
     "g128": ("int4", 128),
     "channel": ("fp8-channel", 128),
+    "int8": ("int8", 128),
+    "int8-g32": ("int8", 32),
+    "int8-channel": ("int8-channel", 128),
 }
 each_format = pytest.mark.parametrize("form", FORMATS)
-each_kind = pytest.mark.parametrize("form", ["fp8", "channel", "g64"])
+each_kind = pytest.mark.parametrize("form", ["fp8", "channel", "g64", "int8", "ordered"])
 both_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
@@ -39,6 +42,8 @@ def normal(*shape: int, device: Any = "cpu", dtype: torch.dtype = torch.bfloat16
 
 
 def rounded(weight: Tensor, form: str) -> QuantizedWeight:
+    if form == "ordered":
+        return in_activation_order(weight, 32)
     return quantize(weight, FORMATS[form][0], group_size=FORMATS[form][1])
 
 
@@ -144,13 +149,22 @@ def test_a_scale_for_each_channel_is_used_in_place(torch_device: torch.device) -
     assert torch.equal(anywarp.fused_experts(x, *ours, *routes), 2 * y)
 
 
+@pytest.mark.parametrize("shape", [(), (3,), (3, 1, 1), (3, 8), (3, 8, 1)], ids=str)
+def test_int8_scales_by_row_or_matrix(shape: tuple[int, ...]) -> None:
+    numbers, scales = torch.randint(-128, 128, (3, 8, 40), dtype=torch.int8), torch.rand(shape)
+    weight = QuantizedWeight.from_int8(numbers, scales)
+    numbers[0] = 7  # which it uses in place
+    assert weight.format == "int8-channel"
+    assert torch.equal(wide(weight), numbers * exact(scales).view(*shape, *[1] * (3 - len(shape))))
+
+
 @each_format
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_rounding_is_to_nearest(form: str, dtype: torch.dtype, torch_device: torch.device) -> None:
     weight = normal(2, 136, 203, device=torch_device, dtype=dtype)
     weight[0, 0], weight[0, 1] = weight[0, 0].abs(), -weight[0, 1].abs()
     weight[1, 128:] /= 64
-    before, size = weight.clone(), 203 if form == "channel" else FORMATS[form][1]
+    before, size = weight.clone(), 203 if "channel" in form else FORMATS[form][1]
     result = rounded(weight, form)
     assert (result.shape, result.device) == (weight.shape, weight.device)
     assert (result.format, result.group_size) == (FORMATS[form][0], size)
@@ -160,6 +174,8 @@ def test_rounding_is_to_nearest(form: str, dtype: torch.dtype, torch_device: tor
             bound = w.abs() / 16 + w.abs().max() / 448 / 1024
         elif form == "channel":
             bound = w.abs() / 16 + w.abs().amax(2, True) / 448 / 1024
+        elif "int8" in form:
+            bound = w.abs().amax(2, True) / 254
         else:
             bound = (w.amax(2, True).clamp(min=0) - w.amin(2, True).clamp(max=0)) / 30
         assert ((read - w).abs() <= 1.01 * bound).all()
@@ -178,7 +194,7 @@ def test_extreme_blocks_stay_finite(form: str, value: float, torch_device: torch
         assert_near(anywarp.linear(x, result), exact(x) @ wide(result).T)
 
 
-@each_format
+@pytest.mark.parametrize("form", [*FORMATS, "ordered"])
 @both_types
 @pytest.mark.parametrize("shape", [(1, 256, 512), (70, 256, 256), (5, 136, 203)], ids=str)
 def test_products(
@@ -229,6 +245,8 @@ def block_weights(forms: str, hidden: int, width: int, **place: Any) -> dict[str
         "- g64 fp8 g32",
         "fp8 - - -",
         "channel channel channel fp8",
+        "int8 int8-channel int8-g32 int8",
+        "ordered ordered ordered ordered",
     ],
 )
 @both_types
@@ -261,11 +279,12 @@ def operations(form: str, device: torch.device) -> dict[str, Callable[[Tensor], 
     """Each as a function of x [T, 256] in bf16."""
     weights = block_weights(f"{form} {form} {form} -", 256, 128, device=device)
     block, w1, w2 = anywarp.MoE(**weights, top_k=2), weights["w1"], weights["w2"]
-    matrix, offsets = w1[0], torch.tensor([0, 1, 1, 2, 2, 99], device=device)
+    stack = rounded(normal(6, 256, 256, device=device), form)
+    matrix, offsets = stack[0], torch.tensor([0, 1, 1, 2, 2, 99], device=device)
     return {
         "linear": lambda x: anywarp.linear(x, matrix, activation="silu"),
         "gemv": lambda x: anywarp.gemv(x[0], matrix),
-        "grouped_linear": lambda x: anywarp.grouped_linear(x, w1, offsets),
+        "grouped_linear": lambda x: anywarp.grouped_linear(x, stack, offsets),
         "fused_experts": lambda x: anywarp.fused_experts(x, w1, w2, *anywarp.route(x[:, :6], 2)),
         "MoE": lambda x: block(x),
     }
@@ -321,7 +340,8 @@ def test_a_graph_replays_on_new_inputs(form: str, why_no_gpu: str | None) -> Non
 
 
 @pytest.mark.parametrize(
-    "forms", ["fp8 fp8 g32 fp8", "g64 g128 fp8 -", "channel channel channel -"]
+    "forms",
+    ["fp8 fp8 g32 fp8", "g64 g128 fp8 -", "channel channel channel -", "ordered int8 ordered -"],
 )
 def test_a_block_moves_saves_and_loads(forms: str, torch_device: torch.device) -> None:
     block, other = (anywarp.MoE(**block_weights(forms, 200, 136), top_k=2) for _ in range(2))
@@ -360,7 +380,9 @@ def test_a_wrong_state_is_reported() -> None:
             block.load_state_dict(wrong)
 
 
-@pytest.mark.parametrize("forms", ["fp8 fp8 - -", "g32 g64 - -", "channel channel - -"])
+@pytest.mark.parametrize(
+    "forms", ["fp8 fp8 - -", "g32 g64 - -", "channel channel - -", "ordered ordered int8 -"]
+)
 def test_a_state_loads_a_tensor_at_a_time(forms: str, torch_device: torch.device) -> None:
     block, other = (anywarp.MoE(**block_weights(forms, 72, 40), top_k=2) for _ in range(2))
     block.to(torch_device)
@@ -371,15 +393,18 @@ def test_a_state_loads_a_tensor_at_a_time(forms: str, torch_device: torch.device
 
 
 def test_a_weight_in_another_format_is_never_passed_over() -> None:
-    plain, fp8, channel, int4 = (
-        torch.nn.Sequential(anywarp.MoE(**block_weights(f"- {form} - -", 64, 32), top_k=2))
-        for form in ("-", "fp8", "channel", "g32")
+    plain, fp8, channel, int4, ordered, int8 = (
+        torch.nn.Sequential(anywarp.MoE(**block_weights(f"- {form} - -", 64, 64), top_k=2))
+        for form in ("-", "fp8", "channel", "g32", "ordered", "int8-channel")
     )
     for target, source, message in [
         (int4, plain, r"0\.w2: w2 is int4, stored as qweight"),
         (int4, fp8, r"0\.w2\.weight: w2 is int4"),
         (fp8, channel, r"0\.w2: weight_scale_inv has shape \[6, 64, 1\]"),
         (channel, fp8, r"0\.w2: weight_scale_inv has shape \[6, 1, 1\]"),
+        (int4, ordered, r"0\.w2\.g_idx: w2 is int4"),
+        (ordered, int4, r"0\.w2: it has no g_idx"),
+        (int8, channel, r"0\.w2: weight is torch\.float8"),
         (plain, int4, r"0\.w2\.qweight: w2 is not quantised"),
     ]:
         with pytest.raises(RuntimeError, match=message):
@@ -481,6 +506,7 @@ def wrong_calls() -> dict[str, tuple[type[Exception], Callable[[], object]]]:
         "weight is torch.bfloat16, but must be torch.float8": lambda: new.from_fp8(w, scale),
         "weight_scale_inv must be a tensor": lambda: new.from_fp8(values, None),
         "weight_scale_inv is torch.uint8": lambda: new.from_fp8(values, scale.byte()),
+        "weight is torch.uint8, but must be torch.int8": lambda: new.from_int8(w.byte(), scale),
         "qweight is torch.int64": lambda: gptq(q.long(), s, z),
         "scales is torch.float32": lambda: gptq(q, s.float(), z),
         "qzeros must be a tensor": lambda: new.from_awq(q.new_zeros(64, 2), s, None, group_size=32),
@@ -509,7 +535,11 @@ def wrong_calls() -> dict[str, tuple[type[Exception], Callable[[], object]]]:
         "g_idx has 32 columns": lambda: gptq(q, s, z, torch.zeros(32, dtype=torch.int32)),
         "checkpoint_format is 'marlin'": lambda: gptq(q, s, z, checkpoint_format="marlin"),
         "qzeros is all 8s": lambda: gptq(q, s, v2_eights, None),
-        "format is 'int8'": lambda: quantize(w, "int8"),
+        "format is 'int3'": lambda: quantize(w, "int3"),
+        "group_size is 64, but must be 32 or 128": lambda: quantize(w, "int8", group_size=64),
+        "group_size is 48": lambda: new.from_int8(w.char(), scale, group_size=48),
+        "weight_scale has shape [16, 2]": lambda: new.from_int8(w.char(), w[:, :2]),
+        "weight_scale has shape [1, 1]": lambda: new.from_int8(w.char(), scale, group_size=32),
         "group_size is 64, but FP8": lambda: quantize(w, "fp8", group_size=64),
         "weight has 12 output features": lambda: quantize(w[:12], "int4"),
         "weight has shape [64]": lambda: quantize(w[0], "fp8"),

@@ -8,6 +8,7 @@ import torch
 import anywarp
 from anywarp import QuantizedWeight, quantize
 from anywarp.distributed import shard_expert_parallel, shard_tensor_parallel
+from gptq_writers import in_activation_order
 
 E, H = 4, 128
 
@@ -20,6 +21,8 @@ def draw(*shape):
 
 
 def quantized(weight, format):
+    if format == "ordered":
+        return in_activation_order(weight, 32)
     name, _, group = format.partition("-g")
     return (
         quantize(weight, name, **({"group_size": int(group)} if group else {})) if name else weight
@@ -51,6 +54,10 @@ FORMATS = [
     ("int4-g128", "int4-g32"),
     ("fp8", "int4-g64"),
     ("", "fp8"),
+    ("int8-channel", "int8-g32"),
+    ("ordered", "ordered"),
+    ("int8", "ordered"),
+    ("", "ordered"),
 ]
 
 
@@ -68,9 +75,29 @@ def test_the_ranks_outputs_sum_to_the_blocks(shard, width, ranks, first, down):
 
     by_width = shard is shard_tensor_parallel
     downs = torch.cat([exact(s["w2"]) for s in shards], 2 if by_width else 0)
-    assert torch.equal(downs, exact(weights["w2"]))
     ups = torch.cat([exact(s["w1"]).tensor_split(2, 1)[1] for s in shards], 1 if by_width else 0)
-    assert torch.equal(ups, exact(weights["w1"])[:, width:])
+    order = torch.arange(width)[None]
+    if by_width and down == "ordered":
+        order = weights["w2"].state_dict()["g_idx"].argsort(stable=True)
+    assert torch.equal(downs, exact(weights["w2"]).take_along_dim(order[:, None], 2))
+    assert torch.equal(ups, exact(weights["w1"])[:, width:].take_along_dim(order[..., None], 1))
+
+
+def test_a_down_in_activation_order_beside_other_rows():
+    w1, w2, router, x = (
+        draw(E, 256, H),
+        quantized(draw(E, H, 128), "ordered"),
+        draw(E, H),
+        draw(5, H),
+    )
+    mlp = anywarp.Mlp(interleaved=True, w1_bias=draw(E, 256))
+    shards = [shard_tensor_parallel(w1, w2, rank, 2, mlp=mlp) for rank in range(2)]
+    assert shards[0]["w2"].format == "int4"
+    parts = [anywarp.MoE(router, top_k=2, **shard)(x).double() for shard in shards]
+    whole = anywarp.MoE(router, w1, w2, 2, mlp=mlp)(x).double()
+    assert (sum(parts) - whole).norm() <= 2**-7 * sum(part.abs() for part in parts).norm()
+    with pytest.raises(ValueError, match="beside fp8 rows"):
+        shard_tensor_parallel(quantize(w1, "fp8"), w2, 0, 2)
 
 
 def test_a_shard_keeps_none_of_the_whole_weight():
@@ -125,5 +152,5 @@ def test_int4_groups_above_128(group_size, groups):
     weight = QuantizedWeight.from_gptq(*stored, g_idx, config=config)
     assert torch.equal(exact(weight), ((numbers - zeros[g_idx]) * scales.double()[g_idx]).T)
     g_idx[0] = 1
-    with pytest.raises(NotImplementedError, match="activation order"):
+    with pytest.raises(ValueError, match="g_idx must number the groups"):
         QuantizedWeight.from_gptq(*stored, g_idx, config=config)

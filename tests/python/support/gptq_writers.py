@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anywarp import QuantizedWeight, quantize
+
 ASYMMETRIC = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": False}
 GPTQMODEL = {"meta": {"quantizer": ["optimum:2.0.0", "gptqmodel:7.7.0"]}}
 MARKS: dict[str, dict[str, Any]] = {
@@ -27,8 +29,25 @@ def words_of(numbers: Tensor) -> Tensor:
     return (numbers.unflatten(-1, (-1, 8)) * 16 ** torch.arange(8)).sum(-1).to(torch.int32)
 
 
+def in_activation_order(weight: Tensor, group: int) -> QuantizedWeight:
+    """Rounds each matrix to int4 in an order of its own."""
+    order = torch.rand(*weight.shape[:-2], 1, weight.shape[-1]).argsort()
+    state = quantize(weight.cpu().take_along_dim(order, -1), "int4", group_size=group).state_dict()
+    places = order.argsort()
+    numbers = state["qweight"].mT[..., None] >> torch.arange(0, 32, 4) & 15
+    numbers = numbers.flatten(-2).take_along_dim(places, -1)
+    qweight = words_of(torch.nn.functional.pad(numbers, (0, -numbers.shape[-1] % 8))).mT
+    stored = (
+        qweight.to(weight.device),
+        state["scales"],
+        state["qzeros"],
+        places.squeeze(-2) // group,
+    )
+    return QuantizedWeight.from_gptq(*stored, group_size=group, checkpoint_format="gptq_v2")
+
+
 def written_by(
-    writer: str, rows: int, columns: int, group: int = 32
+    writer: str, rows: int, columns: int, group: int = 32, shuffled: bool = False
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The weights that are meant, and the tensors."""
     numbers, zeros = (
@@ -39,7 +58,7 @@ def written_by(
     if writer == "unnamed":
         zeros.view(-1, 8)[:, :7].clamp_(min=1)
     scales = ((0.5 + torch.rand(zeros.shape)) / 8 / columns**0.5).half()
-    g_idx = torch.arange(columns) // group
+    g_idx = (torch.randperm(columns) if shuffled else torch.arange(columns)) // group
     stored = {"qllm": zeros, "gptqmodel": zeros - 1}.get(writer, (zeros - 1) % 16)
     return (numbers - zeros[g_idx].T) * scales[g_idx].T.double(), {
         "qweight": words_of(numbers).T.contiguous(),

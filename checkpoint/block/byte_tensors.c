@@ -1,17 +1,29 @@
-/* The scales of FP8 matrices: one for each block, row or matrix. */
+/* The scales of FP8 and int8 matrices that are stored as bytes: one for each block, group, row or
+ * matrix. */
 #include "search.h"
 
 #include "util/message.h"
 
 #include <inttypes.h>
 
-bool has_fp8(const search *state) {
+static bool has_scheme_of_bytes(const search *state, bool is_float) {
     const quantisation *method = &state->config->quantised;
+    const bool only_words = method->layout && !method->compressed;
     bool found = false;
-    for (int i = 0; i < method->count; i++) {
-        found |= aw_needs_scales(scheme_format(&method->schemes[i]));
+    for (int i = 0; !only_words && i < method->count; i++) {
+        const weight_scheme *scheme = &method->schemes[i];
+        found |= scheme->is_float == is_float && scheme->bits == 8 && scheme_format(scheme);
     }
     return found;
+}
+
+bool has_bytes(const search *state) {
+    return has_scheme_of_bytes(state, true) || has_scheme_of_bytes(state, false);
+}
+
+bool holds_bytes(const search *state, const stored_tensor *tensor) {
+    const bool is_float = has_type(tensor, "F8_E4M3");
+    return (is_float || has_type(tensor, "I8")) && has_scheme_of_bytes(state, is_float);
 }
 
 static tensor_shape scales_shape(tensor_shape shape, const weight_scheme *scheme) {
@@ -65,13 +77,6 @@ static bool fits(const search *state, const stored_matrix *stored, const weight_
             are_apart(state, stored, scheme));
 }
 
-/* Of the half with this number, among all the experts' gates and ups. */
-static block_slot slot_apart(search *state, int64_t half) {
-    state->formats.up_scales_apart = true;
-    return (block_slot){half % 2 ? PART_UP_SCALES : PART_GATE_UP_SCALES, half / 2,
-                        state->config->shape.experts};
-}
-
 static bool check_order_is_clear(const search *state, const stored_matrix *stored,
                                  const weight_scheme *scheme) {
     const stored_tensor *scales = stored->scales;
@@ -81,7 +86,8 @@ static bool check_order_is_clear(const search *state, const stored_matrix *store
     if (is_transposed(state, stored)) {
         const bool interleaved = is_gate_or_up(state, stored) && state->config->storage.interleaved;
         return (scheme->rows > 1 && !interleaved && !straddles(state, stored, scheme)) ||
-               FAIL("%s: %s is not supported: transposed fp8 experts need a scale for each matrix, "
+               FAIL("%s: %s is not supported: transposed 8-bit experts need a scale for each "
+                    "matrix, "
                     "or blocks of which none holds both gate and up",
                     scales->file->path, scales->name);
     }
@@ -93,18 +99,34 @@ static bool check_order_is_clear(const search *state, const stored_matrix *store
                 scales->file->path, scales->name, state->config->shape.width);
 }
 
+static int8_scales int8_form(const stored_matrix *stored, const weight_scheme *scheme, int64_t rows,
+                             int64_t columns) {
+    const int64_t groups = scales_along(columns, scheme->columns);
+    return stored->is_float ? (int8_scales){0}
+                            : (int8_scales){scheme_format(scheme),
+                                            rows,
+                                            columns,
+                                            scheme->columns,
+                                            scheme->rows == WHOLE_SIDE ? 0 : groups,
+                                            1};
+}
+
 static void add_scales(search *state, const stored_matrix *stored, const weight_scheme *scheme) {
-    block_piece piece = {stored->slot, stored->scales, .repeated = scheme->rows == WHOLE_SIDE};
-    piece.slot.part = scales_of(stored->slot.part);
     const bool apart = are_apart(state, stored, scheme);
-    if (stored->shape.rank == 2) {
-        piece.slot =
-            is_gate_or_up(state, stored) ? slot_apart(state, stored->slot.index) : piece.slot;
+    const tensor_shape shape =
+        is_transposed(state, stored) ? transpose_of(stored->shape) : stored->shape;
+    const int64_t *sides = &shape.size[shape.rank - 2];
+    block_piece piece = {stored->slot, stored->scales, .repeated = scheme->rows == WHOLE_SIDE,
+                         .int8 = int8_form(stored, scheme, sides[0] / (1 + apart), sides[1])};
+    piece.slot.part = scales_of(stored->slot.part);
+    if (shape.rank == 2) {
+        piece.slot = slot_of_scales(state, stored->slot);
         add_piece(state, piece);
-    } else if (apart || piece.repeated) {
+    } else if (apart || piece.repeated || piece.int8.format) {
         const int64_t count = (1 + apart) * state->config->shape.experts;
         for (int64_t i = 0; i < count; i++) {
-            piece.slot = apart ? slot_apart(state, i) : (block_slot){piece.slot.part, i, count};
+            piece.slot = apart ? slot_of_scales(state, (block_slot){PART_GATE_UP, i, count})
+                               : (block_slot){piece.slot.part, i, count};
             piece.first = i * (stored->scales->elements / count); /* 0 where all share one */
             add_piece(state, piece);
         }
@@ -124,8 +146,8 @@ static tensor_name scales_name(const search *state, tensor_name name) {
     return !is_stored(&state->names, *usual) && is_stored(&state->names, *other) ? *other : *usual;
 }
 
-bool want_fp8(search *state, tensor_name name, const stored_tensor *values, block_slot slot) {
-    stored_matrix stored = {slot, .values = values, .is_float = true};
+bool want_scales(search *state, tensor_name name, const stored_tensor *values, block_slot slot) {
+    stored_matrix stored = {slot, .values = values, .is_float = !values || !has_type(values, "I8")};
     const bool required = values && values->elements > 0;
     if (!begin_quantised(state, name, &stored) ||
         !look_up(&state->names, scales_name(state, name), required, &stored.scales)) {

@@ -1,4 +1,4 @@
-#include "int4_load.h"
+#include "word_load.h"
 
 #include "util/message.h"
 #include "util/weight_format.h"
@@ -6,6 +6,7 @@
 #include "core/elements.h"
 #include "core/sizes.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,11 +27,12 @@ static bool read_whole(const stored_tensor *tensor, aw_tensor *to) {
                     : FAIL("not enough memory to read %s", tensor->name);
 }
 
-/* Writers store the symmetric zero point as 7 or as 8, whichever format they declare. */
-static bool are_symmetric(const stored_tensor *tensor, const aw_tensor *qzeros) {
+/* Writers store the symmetric zero point as it is or less one, whichever format they declare. */
+static bool are_symmetric(const word_tensors *stored, const aw_tensor *qzeros) {
+    const uint32_t middle = stored->bits == 4 ? 0x88888888U : 0x80808080U;
     const uint32_t *words = qzeros->data;
-    for (int64_t i = 0; tensor && i < tensor->elements; i++) {
-        if (words[i] != words[0] || (words[0] != 0x77777777U && words[0] != 0x88888888U)) {
+    for (int64_t i = 0; stored->qzeros && i < stored->qzeros->elements; i++) {
+        if (words[i] != words[0] || (words[0] != middle && words[0] != ~middle)) {
             return false;
         }
     }
@@ -72,24 +74,29 @@ static bool settle_classic_zeros(const stored_tensor *tensor, zero_wrap wrap, aw
     return true;
 }
 
-static int64_t group_of(const int4_tensors *stored, int64_t column) {
+static int64_t group_of(const word_tensors *stored, int64_t column) {
     return stored->group == WHOLE_SIDE ? 0 : column / stored->group;
 }
 
-static bool check_order(const int4_tensors *stored, const aw_tensor *g_idx) {
-    const int32_t *groups = g_idx->data;
-    for (int64_t i = 0; stored->g_idx && i < stored->columns; i++) {
-        if (groups[i] != group_of(stored, i)) {
-            return FAIL("%s: cannot read %s: g_idx[%" PRId64 "] is %" PRId32 ", not %" PRId64
-                        ": activation order (desc_act, or actorder) is not supported",
-                        stored->qweight->file->path, stored->qweight->name, i, groups[i],
-                        group_of(stored, i));
-        }
+/* Gives the packer a g_idx for the format's groups, and room for the order that it writes. */
+static bool regroup(const word_tensors *stored, aw_int4_desc *desc) {
+    const aw_format *format = aw_format_of(desc->packed.dtype);
+    if (!format->ordered) {
+        return true;
     }
-    return true;
+    desc->order = scales_for(&desc->packed);
+    desc->g_idx = aw_vector(NULL, desc->order.bytes, AW_I32, stored->columns);
+    int32_t *order = desc->order.data = malloc((size_t)desc->order.bytes);
+    int32_t *groups = desc->g_idx.data = malloc((size_t)desc->g_idx.bytes);
+    const bool ok = order && groups ? load_order(groups_of(stored), order)
+                                    : FAIL("not enough memory to read %s", stored->qweight->name);
+    for (int32_t place = 0; ok && place < stored->columns; place++) {
+        groups[order[place]] = place / format->block_columns;
+    }
+    return ok;
 }
 
-static bool check_sides(const int4_tensors *stored, const aw_tensor *shape) {
+static bool check_sides(const word_tensors *stored, const aw_tensor *shape) {
     if (!stored->shape) {
         return true;
     }
@@ -111,8 +118,8 @@ static void transpose(aw_tensor *view) {
 }
 
 /* Replaces scales or zero points by a copy with a row for each of the format's smaller groups. */
-static bool repeat_groups(const int4_tensors *stored, aw_dtype format, aw_tensor *rows) {
-    const int64_t group = AW_GROUP_COLUMNS(format);
+static bool repeat_groups(const word_tensors *stored, aw_dtype format, aw_tensor *rows) {
+    const int64_t group = AW_GROUP_COLUMNS(aw_format_of(format)->numbers);
     if (!rows->data || stored->group == group) {
         return true;
     }
@@ -135,42 +142,68 @@ static bool repeat_groups(const int4_tensors *stored, aw_dtype format, aw_tensor
     return true;
 }
 
-static bool settle_zeros(const int4_tensors *stored, aw_int4_desc *desc) {
-    if (stored->maybe_symmetric && are_symmetric(stored->qzeros, &desc->qzeros)) {
+static bool settle_zeros(const word_tensors *stored, aw_int4_desc *desc) {
+    if (stored->maybe_symmetric && are_symmetric(stored, &desc->qzeros)) {
         free(desc->qzeros.data);
         desc->qzeros = (aw_tensor){0};
         return true;
     }
     if (stored->symmetric) {
-        return FAIL("%s: %s holds zero points other than 8, but the quantization_config is sym",
-                    stored->qzeros->file->path, stored->qzeros->name);
+        return FAIL("%s: %s holds zero points other than %d, but the quantization_config is sym",
+                    stored->qzeros->file->path, stored->qzeros->name, 1 << (stored->bits - 1));
     }
     return stored->layout != AW_GPTQ || settle_classic_zeros(stored->qzeros, stored->wrap, desc);
 }
 
-static bool pack(const int4_tensors *stored, aw_int4_desc *desc) {
+/* Flipping a number's top bit takes away its zero point, 128. */
+static void unpack_int8(const aw_tensor *qweight, const aw_tensor *to) {
+    enum { STRIP = 16, WORD_NUMBERS = 4 }; /* so many of GPTQ's words fill a cache line */
+    const int64_t rows = to->shape[0];
+    const int64_t columns = to->shape[1];
+    const uint32_t *words = qweight->data;
+    uint8_t *numbers = to->data;
+    for (int64_t first = 0; first < rows; first += STRIP) {
+        for (int64_t column = 0; column < columns; column += WORD_NUMBERS) {
+            for (int64_t row = first; row < aw_min(rows, first + STRIP); row++) {
+                const uint32_t word =
+                    words[aw_element_index(qweight, 0, column / WORD_NUMBERS, row)] ^ 0x80808080U;
+                for (int64_t i = 0; i < WORD_NUMBERS && column + i < columns; i++) {
+                    numbers[row * columns + column + i] = (uint8_t)(word >> 8 * i);
+                }
+            }
+        }
+    }
+}
+
+static bool pack(const word_tensors *stored, aw_int4_desc *desc) {
     if (stored->compressed) {
         transpose(&desc->qweight);
         transpose(&desc->scales);
         transpose(&desc->qzeros);
     }
-    return settle_zeros(stored, desc) && repeat_groups(stored, desc->packed.dtype, &desc->scales) &&
+    if (!settle_zeros(stored, desc)) {
+        return false;
+    }
+    if (stored->bits == 8) {
+        unpack_int8(&desc->qweight, &desc->packed);
+        return true;
+    }
+    return regroup(stored, desc) && repeat_groups(stored, desc->packed.dtype, &desc->scales) &&
            repeat_groups(stored, desc->packed.dtype, &desc->qzeros) &&
            (aw_int4_pack(desc) == AW_OK ||
             FAIL("%s: cannot read %s: %s", stored->qweight->file->path, stored->qweight->name,
                  aw_last_error()));
 }
 
-bool load_int4(const int4_tensors *stored, aw_dtype format, void *to) {
+bool load_words(const word_tensors *stored, aw_dtype format, void *to) {
     aw_int4_desc desc = {.struct_size = sizeof desc,
                          .layout = stored->layout,
                          .packed = weight_tensor(format, 0, stored->rows, stored->columns)};
     desc.packed.data = to;
-    aw_tensor g_idx = {0};
+    assert(stored->qweight && stored->scales);
     aw_tensor bias = {0};
     aw_tensor shape = {0};
-    const bool ok = read_whole(stored->g_idx, &g_idx) && check_order(stored, &g_idx) &&
-                    read_whole(stored->bias, &bias) && check_no_bias(stored->bias, &bias) &&
+    const bool ok = read_whole(stored->bias, &bias) && check_no_bias(stored->bias, &bias) &&
                     read_whole(stored->shape, &shape) && check_sides(stored, &shape) &&
                     read_whole(stored->qweight, &desc.qweight) &&
                     read_whole(stored->scales, &desc.scales) &&
@@ -178,7 +211,8 @@ bool load_int4(const int4_tensors *stored, aw_dtype format, void *to) {
     free(desc.qweight.data);
     free(desc.scales.data);
     free(desc.qzeros.data);
-    free(g_idx.data);
+    free(desc.g_idx.data);
+    free(desc.order.data);
     free(bias.data);
     free(shape.data);
     return ok;
