@@ -142,6 +142,19 @@ bool read_block_config(const char *folder, int64_t layer, block_config *config) 
     return read_config(folder, layer, config, NULL);
 }
 
+bool read_storage_config(const char *folder, block_config *config) {
+    char path[PATH_MAX];
+    json_t *root = locate_file(folder, "config.json", path) ? read_json_file(path) : NULL;
+    const settings whole = {path, root, NULL};
+    const settings nested = {path, json_object_get(root, "text_config"),
+                             &(json_place){NULL, "text_config"}};
+    *config = (block_config){.family = "linear"};
+    const bool ok = root && read_quantisation(folder, &whole, &nested, &config->quantised) &&
+                    read_weights_name(&whole, config);
+    json_decref(root);
+    return ok;
+}
+
 bool read_preset(const preset *model, int64_t layer, block_config *config, dense_shape *dense) {
     if (!model->config) {
         *config = (block_config){.layers = model->layers, .shape = model->shape};

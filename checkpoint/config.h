@@ -24,6 +24,9 @@ typedef struct block_config {
 bool read_block_config(const char *folder, int64_t layer, block_config *config);
 bool read_preset(const preset *model, int64_t layer, block_config *config, dense_shape *dense);
 
+/* Only what says how the weights are stored, for a model of any family. On failure prints why. */
+bool read_storage_config(const char *folder, block_config *config);
+
 /* The first MoE block, and the sizes of the dense layers, of a folder, a cached hub id or a preset.
  * On failure prints why. */
 bool read_model_shapes(const char *model, block_config *config, dense_shape *dense);

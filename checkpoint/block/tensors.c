@@ -231,3 +231,30 @@ bool find_block_tensors(checkpoint *model, const block_config *config, block_ten
     close_block_names(&state.names);
     return ok;
 }
+
+bool find_linear_tensors(checkpoint *model, const block_config *config, linear_layer layer,
+                         block_tensors *found) {
+    *found = (block_tensors){.pieces = calloc(PART_COUNT, sizeof *found->pieces),
+                             .power_scales = config->quantised.power_scales};
+    if (!found->pieces) {
+        return FAIL("not enough memory to list the tensors of %s", layer.name);
+    }
+    search state = {.config = config, .found = found};
+    block_names *names = &state.names;
+    *names = (block_names){.model = model, .config = config, .wanted = json_object()};
+    const stored_tensor *bias = NULL;
+    const stored_tensor *cache_scale = NULL; /* ModelOpt's, for a quantised cache of attention */
+    const bool ok =
+        (snprintf(names->prefix, MAX_PREFIX, "%s.", layer.name) < MAX_PREFIX ||
+         FAIL("%s: the name %s is too long", model->folder, layer.name)) &&
+        want_whole(&state, "weight", matrix(layer.rows, layer.columns), PART_SHARED_DOWN_PROJ) &&
+        (!layer.has_bias || look_up(names, stored_name(names, "bias"), true, &bias)) &&
+        look_up(names, stored_name(names, "k_scale"), false, &cache_scale) &&
+        look_up(names, stored_name(names, "v_scale"), false, &cache_scale) &&
+        check_exactly_those(names) && settle_sets(&state);
+    close_block_names(names);
+    for (int64_t i = 0; bias && i < found->count; i++) {
+        found->pieces[i].words.bias = NULL; /* it need not be zeros */
+    }
+    return ok;
+}

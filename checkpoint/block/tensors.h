@@ -10,6 +10,17 @@
  * shapes that the config calls for. */
 bool find_block_tensors(checkpoint *model, const block_config *config, block_tensors *found);
 
+/* A linear layer anywhere in the model, whose tensors' names begin with its own and a dot. */
+typedef struct linear_layer {
+    const char *name;
+    int64_t rows, columns;
+    bool has_bias; /* which is left to the caller */
+} linear_layer;
+
+/* As find_block_tensors, for a block that has only that matrix, as its PART_SHARED_DOWN_PROJ. */
+bool find_linear_tensors(checkpoint *model, const block_config *config, linear_layer layer,
+                         block_tensors *found);
+
 /* The type that the block runs in. Unless one is asked for, it holds every weight exactly, and is
  * no less precise than the one that the model's files name. Where there is none, prints why. Also
  * settles whether the router is held in fp32. */

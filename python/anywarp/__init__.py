@@ -14,6 +14,7 @@ from anywarp._quantized import QuantizedWeight
 from anywarp._rounding import quantize
 from anywarp.distributed import linear_allreduce
 from anywarp.integrations.transformers import experts as _transformers_experts
+from anywarp.integrations.transformers.loading.model import load_model
 from anywarp.integrations.transformers.patching import PatchReport, patch, unpatch
 from anywarp.integrations.transformers.saved import joining as _transformers_saved
 from anywarp.integrations.vllm.plugin import enable_vllm
@@ -35,6 +36,7 @@ __all__ = [
     "grouped_linear",
     "linear",
     "linear_allreduce",
+    "load_model",
     "matmul",
     "patch",
     "quantize",

@@ -21,3 +21,14 @@ def read_block(
     allocate: Callable[[int, str, int, tuple[int, ...], int, int], int],
     /,
 ) -> Block: ...
+
+# Each layer is its name in the files, N, K, whether it has a bias, and its `allocate`, to which its
+# matrix is a block's shared_down_proj. Gives each one's `all_zero`.
+def read_linears(
+    folder: bytes,
+    dtype: int,
+    layers: tuple[
+        tuple[str, int, int, bool, Callable[[int, str, int, tuple[int, ...], int, int], int]], ...
+    ],
+    /,
+) -> tuple[str | None, ...]: ...

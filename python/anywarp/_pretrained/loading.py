@@ -1,5 +1,6 @@
 """Has the reader fill tensors, and makes a block of them."""
 
+import importlib
 import os
 import re
 import warnings
@@ -78,6 +79,39 @@ def _locate(model: Any, revision: str | None) -> tuple[Any, Callable[[str], None
     return open_repository(model, revision)
 
 
+def _reader() -> Any:
+    try:
+        return importlib.import_module("anywarp._checkpoint")
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "this anywarp was built without its reader of checkpoints, which needs Jansson. "
+            "Install libjansson-dev (or jansson-devel), then install anywarp again with pip's "
+            "--force-reinstall --no-deps --no-cache-dir"
+        ) from error
+
+
+def _warn_of_zeros(model: object, name: str | None) -> None:
+    if name:
+        warning = f"{model}: {name!r} has a matrix that is all zero, as after a stopped download"
+        warnings.warn(warning, stacklevel=4)
+
+
+def load_linears(folder: str, layers: dict[str, Any], dtype: torch.dtype) -> list[Any]:
+    """The weights for `nn.Linear`s, which go by their names in the files. They are on the CPU."""
+
+    def allocator(own: _Parts) -> Callable[..., int]:
+        return lambda _, *part: own.allocate(*part)
+
+    parts = [_Parts() for _ in layers]
+    requests = tuple(
+        (name, layer.out_features, layer.in_features, layer.bias is not None, allocator(own))
+        for (name, layer), own in zip(layers.items(), parts)
+    )
+    for name in _reader().read_linears(os.fsencode(folder), FLOAT_CODES[dtype], requests):
+        _warn_of_zeros(folder, name)
+    return [own.take_weight("shared_down_proj") for own in parts]
+
+
 def load_block(
     kind: type[MoE],
     model: str | os.PathLike[str],
@@ -94,15 +128,7 @@ def load_block(
     if dtype is not None and dtype not in FLOAT_CODES:
         raise TypeError(f"dtype is {dtype!r}, but must be {one_of([*FLOAT_CODES, None])}")
     place = torch.empty(0, device=device).device  # a wrong one fails before any download
-    try:
-        from anywarp._checkpoint import read_block
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            "this anywarp was built without its reader of checkpoints, which needs Jansson. "
-            "Install libjansson-dev (or jansson-devel), then install anywarp again with pip's "
-            "--force-reinstall --no-deps --no-cache-dir"
-        ) from error
-
+    read_block = _reader().read_block
     folder, fetch = _locate(model, revision)
     sets: dict[int, _Parts] = defaultdict(_Parts)
     code = 0 if dtype is None else FLOAT_CODES[dtype]
@@ -118,9 +144,7 @@ def load_block(
         if "--dtype" in str(error):  # the command's word
             raise ValueError(str(error).replace("--dtype", "dtype")) from None
         raise
-    if name := found["all_zero"]:
-        warning = f"{model}: {name!r} has a matrix that is all zero, as after a stopped download"
-        warnings.warn(warning, stacklevel=3)
+    _warn_of_zeros(model, found["all_zero"])
 
     parts, mixed = sets[0], len(sets) > 1
     experts = [{name: own.take_weight(name) for name in OF_A_SET} for own in sets.values()]

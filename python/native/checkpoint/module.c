@@ -184,7 +184,66 @@ static PyObject *read_block(PyObject *module, PyObject *arguments) {
     return result;
 }
 
-static PyMethodDef functions[] = {{"read_block", read_block, METH_VARARGS, NULL}, {0}};
+/* The block's config and files are open. Gives what read_linears does for one layer. */
+static PyObject *load_linear(stored_block *block, PyObject *request, aw_dtype dtype) {
+    const char *name = NULL;
+    long long rows = 0;
+    long long columns = 0;
+    int has_bias = 0;
+    PyObject *maker = NULL;
+    if (!PyArg_ParseTuple(request, "sLLpO", &name, &rows, &columns, &has_bias, &maker)) {
+        return NULL;
+    }
+    const linear_layer layer = {name, rows, columns, has_bias};
+    const block_shape shape = {.hidden = rows, .shared_width = columns, .no_shared_gate = true};
+    free(block->tensors.pieces);
+    block_tensors *tensors = &block->tensors;
+    zero_matrices zeros;
+    if (!find_linear_tensors(&block->model, &block->config, layer, tensors) ||
+        !choose_dtype(&block->model, &block->config, tensors, dtype, &dtype) ||
+        !check_and_lay_out(&shape, dtype, tensors->formats, &block->layout)) {
+        return NULL;
+    }
+    /* The layout has room for the rest of a shared expert. */
+    aw_tensor *parts = block->layout.sets[0].parts;
+    parts[PART_SHARED_GATE_PROJ] = parts[PART_SHARED_UP_PROJ] = (aw_tensor){0};
+    return find_zero_matrices(tensors, &block->layout, &zeros) && load_parts(block, maker)
+               ? Py_BuildValue("z", zeros.first ? zeros.first->name : NULL)
+               : NULL;
+}
+
+static PyObject *read_linears(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *folder = NULL;
+    int dtype = 0;
+    PyObject *requests = NULL;
+    if (!PyArg_ParseTuple(arguments, "yiO!", &folder, &dtype, &PyTuple_Type, &requests)) {
+        return NULL;
+    }
+    diagnostic failure = {""};
+    stored_block block = {0};
+    PyObject *results = PyTuple_New(PyTuple_Size(requests));
+    divert_diagnostics(&failure);
+    bool ok = results && read_storage_config(folder, &block.config) &&
+              open_checkpoint(folder, block.config.weights_name, &block.model);
+    for (Py_ssize_t i = 0; ok && i < PyTuple_Size(requests); i++) {
+        PyObject *result = load_linear(&block, PyTuple_GetItem(requests, i), (aw_dtype)dtype);
+        ok = result && PyTuple_SetItem(results, i, result) == 0;
+    }
+    divert_diagnostics(NULL);
+    close_stored_block(&block);
+    if (!ok) {
+        Py_CLEAR(results);
+    }
+    if (!ok && !PyErr_Occurred()) {
+        PyErr_SetString(PyExc_ValueError, escaped(failure.text).text);
+    }
+    return results;
+}
+
+static PyMethodDef functions[] = {{"read_block", read_block, METH_VARARGS, NULL},
+                                  {"read_linears", read_linears, METH_VARARGS, NULL},
+                                  {0}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "anywarp._checkpoint",
                                  .m_size = -1, .m_methods = functions};

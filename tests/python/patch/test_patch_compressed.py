@@ -1,16 +1,13 @@
-"""Linear layers of a checkpoint that compressed-tensors wrote and transformers loaded."""
+"""Linear layers of a checkpoint that compressed-tensors wrote."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
-from torch import nn
-from transformers import AutoModelForCausalLM
 
 import anywarp
-from families import Shape, assert_rows_close, blocks_of, make_tokens, unit_roundoff
+from families import Shape
 from patched import fused_calls, make_prompt, model_and_reference
 
 quantization = pytest.importorskip("compressed_tensors.quantization")
@@ -20,12 +17,13 @@ INT4 = {"type": "int", "num_bits": 4, "strategy": "group"}
 FP8 = {"type": "float", "num_bits": 8}
 SCHEMES = {
     "q_proj": INT4 | {"group_size": 32},
-    "k_proj": INT4 | {"strategy": "channel"},
+    "0.self_attn.k_proj": INT4 | {"strategy": "channel"},
+    "1.self_attn.k_proj": {"type": "int", "num_bits": 8, "strategy": "channel"},
     "shared_expert.*proj": INT4 | {"group_size": 64},
     "0.self_attn.v_proj": FP8 | {"strategy": "tensor"},
     "1.self_attn.v_proj": FP8 | {"strategy": "channel"},
     "0.self_attn.o_proj": FP8 | {"strategy": "block", "block_structure": [128, 128]},
-    "1.self_attn.o_proj": {"type": "int", "num_bits": 8, "strategy": "channel"},
+    "1.self_attn.o_proj": INT4 | {"group_size": 256, "symmetric": False},
 }
 
 
@@ -53,68 +51,28 @@ def compress(schemes: dict[str, Any]) -> tuple[Any, Any, dict[str, torch.Tensor]
     return model, compressor, exact
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory: pytest.TempPathFactory) -> Any:
-    folder = tmp_path_factory.mktemp("compressed")
-    model, compressor, exact = compress(SCHEMES)
-    model.save_pretrained(folder, save_original_format=False)
-    compressor.update_config(folder)
-    return folder, exact
-
-
-@pytest.mark.parametrize("called", [False, True])
-@torch.no_grad()
-def test_its_layers_stay_compact(checkpoint: Any, called: bool, tmp_path: Path) -> None:
-    folder, exact = checkpoint
-    model, stock = (AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
-    with pytest.warns(UserWarning, match="no kernel for int8"):
-        assert list(anywarp.patch(model, linear=True).left) == ["model.layers.1.self_attn.o_proj"]
-    if called:
-        for each in (stock, model):
-            with fused_calls() as calls:
-                assert each(make_prompt()).logits.isfinite().all()
-        assert calls == {"moe": 2, "linear": 8}
-    for name, weight in exact.items():
-        layer = model.get_submodule(name)
-        if not name.endswith("1.self_attn.o_proj"):
-            assert torch.equal(layer.weight.rounded.dequantize(torch.float64), weight), name
-            assert set(layer._parameters) == {"weight", "bias"}
-    layer, x = model.model.layers[0].self_attn.q_proj, make_tokens(blocks_of(model)[0], 3)
-    weight = exact["model.layers.0.self_attn.q_proj"]
-    expected = nn.functional.linear(x.double(), weight, layer.bias.double())
-    assert_rows_close(layer(x), expected, unit_roundoff(torch.bfloat16))
-    with pytest.raises(RuntimeError, match="read-only"):
-        layer.weight.copy_(weight)
-    with pytest.raises(RuntimeError, match="unpatch first"):
-        model.save_pretrained(tmp_path)
-
-    anywarp.unpatch(model)
-    ours, theirs = model.state_dict(), stock.state_dict()
-    assert ours.keys() == theirs.keys()
-    assert [
-        name for name in ours if not torch.equal(ours[name].double(), theirs[name].double())
-    ] == []
-    assert torch.equal(model(make_prompt()).logits, stock(make_prompt()).logits)
-
-
-def test_zero_points() -> None:
-    """Without a file, which transformers 5.27 refuses for the zero points' shape."""
-    model, _, exact = compress({"q_proj": INT4 | {"group_size": 256, "symmetric": False}})
-    model.config.dtype, before = torch.bfloat16, copy.deepcopy(model.state_dict())
-    assert anywarp.patch(model, linear=True).left == {}
-    for name, weight in exact.items():
-        held = model.get_submodule(name).weight.rounded
-        assert torch.equal(held.dequantize(torch.float64), weight)
-    anywarp.unpatch(model)
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-
-
 @pytest.mark.filterwarnings("error:anywarp")
+@torch.no_grad()
+def test_its_layers_load_compact(tmp_path: Path) -> None:
+    model, compressor, exact = compress(SCHEMES)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    compressor.update_config(tmp_path)
+    model = anywarp.load_model(tmp_path)
+    for name, weight in exact.items():
+        assert torch.equal(
+            model.get_submodule(name).weight.rounded.dequantize(torch.float64), weight
+        )
+    with fused_calls() as calls:
+        model(make_prompt())
+    assert calls == {"moe": 2, "linear": 8}
+
+
 @torch.no_grad()
 def test_blocks_stay_patched_when_the_layers_are_widened() -> None:
     model = compress({"q_proj": SCHEMES["q_proj"]})[0]
-    anywarp.patch(model)
+    with pytest.warns(UserWarning, match="use anywarp.load_model"):
+        assert len(anywarp.patch(model, linear=True).left) == 2
     with fused_calls() as calls:
         model(make_prompt())
-    assert calls == {"moe": 2}
+    assert calls == {"moe": 2, "linear": 7}
     assert model.model.layers[0].self_attn.q_proj.weight.dtype == torch.bfloat16

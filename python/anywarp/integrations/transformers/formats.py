@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from anywarp._checks import FLOATS, HALVES
 from anywarp._parts import Weight, WeightParts
+from anywarp._quantized import QuantizedWeight
 from anywarp._tables import FP8, FP8_BLOCK, scales_shape
 from anywarp.integrations.transformers.refusals import PLAIN_TENSORS, why_not_tensors
 from anywarp.integrations.transformers.rounded import RoundedParameter
@@ -77,7 +78,7 @@ def why_not_blocks(module: Any, name: str) -> str | None:
 
 def why_not_fp8(weight: WeightParts, name: str) -> str | None:
     values, scales = weight._values, weight._scales
-    if scales is None:
+    if scales is None or isinstance(weight, QuantizedWeight):  # checked as it was made
         return None
     for tensor in (values, scales):
         if type(tensor) not in PLAIN_TENSORS:

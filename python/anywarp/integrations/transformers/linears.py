@@ -29,6 +29,7 @@ from anywarp.integrations.transformers.skipping import why_not_class
 from anywarp.integrations.transformers.swapped import Swapped
 
 CONV1D = ("transformers.pytorch_utils", "Conv1D")
+LOAD = "use anywarp.load_model"
 
 
 def run_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor | None:
@@ -66,7 +67,7 @@ class FP8Linear(Swapped):
 
 
 class RoundedLinear(Holder):
-    """An `nn.Linear` that another library had quantised."""
+    """An `nn.Linear` that `load_model` found quantised."""
 
     def forward(self, input: Tensor) -> Tensor:
         module: Any = self
@@ -89,6 +90,8 @@ def replacement(module: Any) -> type[Swapped] | str | None:
     kind = type(module)
     if (kind.__module__, kind.__name__) == CONV1D:
         ours: type[Swapped] = Conv1D
+    elif isinstance(module, nn.Linear) and "quantization_scheme" in vars(module):
+        return f"compressed-tensors holds its weights: {LOAD}"
     elif kind is nn.Linear:
         ours = Linear
     elif is_fp8(module, "FP8Linear"):
@@ -96,7 +99,7 @@ def replacement(module: Any) -> type[Swapped] | str | None:
     elif isinstance(module, nn.Linear):
         return f"{kind.__name__} is a subclass of nn.Linear, and may compute something else"
     elif "qweight" in module._buffers or "qweight" in module._parameters:
-        return f"{kind.__name__} keeps GPTQ or AWQ weights in the layout of its own kernel"
+        return f"{kind.__name__} keeps GPTQ or AWQ weights in the layout of its own kernel: {LOAD}"
     else:
         return None
     if has_other_forward(module):

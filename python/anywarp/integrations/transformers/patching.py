@@ -116,12 +116,9 @@ def patch(
     tied = quantized_experts.tied_weights(model)
     pinned = aliased(w for w in model.parameters() if quantize or _is_misaligned(w))
     compressed.replace_hook(model)
-    refused = compressed.take_linears(model) if linear or graph else {}
     routers = set()
     for name, module in model.named_modules():
-        reason = refused.get(module)
-        if reason is None and not isinstance(module, Swapped):
-            reason = _swap(module, linear or graph, pinned)
+        reason = None if isinstance(module, Swapped) else _swap(module, linear or graph, pinned)
         if reason is not None:
             if module not in routers:  # a subclass of nn.Linear, whose block does its work
                 report.left[name] = reason
@@ -158,14 +155,13 @@ def patch(
 def unpatch(model: nn.Module) -> list[str]:
     """Undoes `patch`, and returns the names of the modules that it restored.
 
-    Experts that it quantised get 16-bit parameters again, which hold the rounded values.
+    The quantised weights of `patch` and `load_model` become 16-bit parameters, with their values.
     """
     _require_module(model)
     transposed = _transposed_experts(model)
     repacking.restore(list(transposed))
     experts.repacked.difference_update(transposed)
     joining.detach(model)
-    compressed.restore_linears(model)
     fp8_scales.narrow(model.modules())
     restored = []
     for name, module in model.named_modules():

@@ -33,7 +33,7 @@ class Arrangement(NamedTuple):
     gated: bool = False
     transposed: bool = False
     interleaved: bool = False
-    read_only: bool = False  # another library's format, to which we cannot round
+    read_only: bool = False  # a publisher's format, to which we cannot round
 
     def round(self, weight: Tensor, format: str, group_size: int) -> QuantizedWeight:
         """Gate and up are rounded apart, as checkpoints store them."""
@@ -99,7 +99,7 @@ class RoundedParameter(Tensor):
         """In place, so that graphs stay valid."""
         if self.arrangement.read_only:
             raise RuntimeError(
-                "anywarp.patch has repacked this weight, which is read-only until anywarp.unpatch"
+                "anywarp loaded this weight quantised, so it is read-only until anywarp.unpatch"
             )
         held = self.rounded
         if isinstance(source, RoundedParameter):

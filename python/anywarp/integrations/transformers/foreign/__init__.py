@@ -1,1 +1,1 @@
-"""Quantised weights that transformers has loaded, and that `patch` converts once."""
+"""Quantised weights that transformers has loaded, and that `patch` must prepare."""

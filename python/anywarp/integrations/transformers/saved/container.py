@@ -18,6 +18,7 @@ from anywarp._quantized import QuantizedWeight
 from anywarp._tables import FP8_BLOCK
 
 NAME = "anywarp"
+PUBLISHED = "anywarp-published"  # the quant_method of a model from `load_model`
 MARKED_KEYS = {"awq": "backend", "fp8": "scale_fmt"}  # by quant_method
 TENSORS = {"int4": ("qweight", "scales", "qzeros"), "fp8": ("weight", "weight_scale_inv")}
 SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))

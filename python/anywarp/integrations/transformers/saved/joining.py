@@ -57,7 +57,8 @@ def attach(root: nn.Module) -> None:
 
 
 def detach(root: nn.Module) -> None:
+    ours = container.NAME, container.PUBLISHED
     for model in root.modules():
         held = vars(model).get("hf_quantizer")
-        if held is not None and held.quantization_config.quant_method == container.NAME:
+        if held is not None and held.quantization_config.quant_method in ours:
             held.remove_quantization_config(model)

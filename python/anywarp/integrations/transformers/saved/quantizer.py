@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import copy
 import re
-import sys
 from itertools import product
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers.auto import register_quantizer
-from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from anywarp._checks import HALVES
 from anywarp._quantized import QuantizedWeight
-from anywarp.integrations.transformers import mapped, patching, quantized_experts
-from anywarp.integrations.transformers.families import Form, family_of
+from anywarp.integrations.transformers import mapped, quantized_experts
 from anywarp.integrations.transformers.rounded import RoundedParameter
 from anywarp.integrations.transformers.saved import container
-from anywarp.integrations.transformers.swapped import original_of
+from anywarp.integrations.transformers.saved.base import BaseQuantizer, forms_of, rounded_of
 
 LEFT = "modules_to_not_convert"
 
@@ -38,24 +34,9 @@ class AnywarpConfig(QuantizationConfigMixin):  # type: ignore[misc]
         return copy.deepcopy(self.stored)
 
 
-def _forms(model: Any) -> dict[str, Form]:
-    """By the names of the blocks' experts."""
-    return {
-        f"{name}.experts": family.form_of(module)
-        for name, module in model.named_modules()
-        if "experts" in module._modules and (family := family_of(original_of(module)))
-    }
-
-
-def _rounded(model: Any) -> dict[str, RoundedParameter]:
-    return {name: p for name, p in model.named_parameters() if isinstance(p, RoundedParameter)}
-
-
-def _config_of(model: Any) -> AnywarpConfig | None:
+def _config_of(model: Any) -> AnywarpConfig:
     """As the model is now, since weights may have been assigned to it."""
-    rounded = _rounded(model)
-    if not rounded:
-        return None
+    rounded = rounded_of(model)
     formats = {(p.rounded.format, p.rounded.group_size) for p in rounded.values()}
     owners = {name.rpartition(".")[0] for name in rounded}
     if len(formats) > 1 or len(rounded) != 2 * len(owners):
@@ -72,7 +53,7 @@ def _config_of(model: Any) -> AnywarpConfig | None:
 
 
 def attach(model: Any) -> None:
-    for first in _rounded(model).values():
+    for first in rounded_of(model).values():
         config = AnywarpConfig(**container.describe(first.rounded.format, first.rounded.group_size))
         model.hf_quantizer = AnywarpQuantizer(config)
         return
@@ -117,7 +98,7 @@ class _Stack(ConversionOps):  # type: ignore[misc]
         for index in range(len(like)):
             runs = [[input_dict[key][index] for key in keys] for keys in self.sources]
             matrices.append(container.join(runs, self.format, self.group_size))
-        arrangement = quantized_experts.arrangements(_forms(model)[owner])[name]
+        arrangement = quantized_experts.arrangements(forms_of(model)[owner])[name]
         weight = RoundedParameter(QuantizedWeight.stack(matrices), like.dtype, True, arrangement)
         if weight.shape != like.shape:
             raise ValueError(f"{full_layer_name} is {list(weight.shape)}, not {list(like.shape)}")
@@ -126,27 +107,14 @@ class _Stack(ConversionOps):  # type: ignore[misc]
 
 
 @register_quantizer(container.NAME)
-class AnywarpQuantizer(HfQuantizer):  # type: ignore[misc]
-    requires_calibration = True  # so that transformers never asks it to quantise
-    is_trainable = True  # adapters are
-    is_compileable = True
+class AnywarpQuantizer(BaseQuantizer):
     _stored: frozenset[str] = frozenset()  # the quantised weights' names, while it loads
     _left: tuple[str, ...] = ()  # the blocks whose experts are not quantised, likewise
 
-    def is_serializable(self) -> bool:
-        return True
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
-        # `save_pretrained` replaces its state_dict by our result, without showing it to us.
-        given = sys._getframe(1).f_locals.get("state_dict")
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return given, {}  # only the adapter is saved
+    def _state_to_save(self, model: Any, given: Any) -> dict[str, Any]:
         config = _config_of(model)
-        if config is None:
-            self.remove_quantization_config(model)
-            return given, {}
         state, spelling = model.state_dict() if given is None else dict(given), _spelling(model)
-        for key, own in _rounded(model).items():
+        for key, own in rounded_of(model).items():
             if key not in state:
                 continue
             owner, _, name = key.rpartition(".")
@@ -155,38 +123,16 @@ class AnywarpQuantizer(HfQuantizer):  # type: ignore[misc]
             keys = (f"{owner}.{index}.{spelling[matrix]}.{end}" for index, matrix, end in places)
             state.update(zip(keys, container.split(stack, len(matrices)), strict=True))
         model.config.quantization_config = self.quantization_config = config
-        return state, {}
-
-    def remove_quantization_config(self, model: Any) -> None:
-        """The model's own conversions stay, to save its 16-bit weights as they came."""
-        conversions = getattr(model, "_weight_conversions", None)
-        super().remove_quantization_config(model)
-        model._weight_conversions = conversions
-        for module in model.modules():
-            vars(getattr(module, "config", self)).pop("_is_quantized", None)
-
-    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        patching.unpatch(model)
-        return model.to(dtype)
-
-    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise ValueError("anywarp cannot offload quantised experts: give another device_map")
-
-    def update_dtype(self, dtype: Any) -> Any:
-        if dtype not in HALVES:
-            raise ValueError(f"dtype is {dtype}, but quantised experts need bf16 or fp16")
-        return dtype
+        return state
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         prefix = f"{model.base_model_prefix}."
         left = {name.removeprefix(prefix) for name in self.quantization_config.stored.get(LEFT, ())}
         self._left = tuple(n.removesuffix("experts") for n in left if n.endswith(".experts"))
-        self._types = {name: weight.dtype for name, weight in model.named_parameters()}
+        self._note_types(model)
         self._stored = frozenset(
             f"{owner}.{name}"
-            for owner, form in _forms(model).items()
+            for owner, form in forms_of(model).items()
             if owner.removeprefix(prefix) not in left
             for name in form.layout.names
         )
@@ -215,17 +161,12 @@ class AnywarpQuantizer(HfQuantizer):  # type: ignore[misc]
         names = sorted({key.rpartition(".")[2] for key in self._stored})
         return [*map(self._converter, names), *conversions]
 
-    def _process_model_after_weight_loading(self, model: nn.Module, **_: Any) -> nn.Module:
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         # transformers makes up a weight that is missing, and only warns.
-        if missing := self._stored - _rounded(model).keys():
+        if missing := self._stored - rounded_of(model).keys():
             raise ValueError(f"the checkpoint lacks the quantised {min(missing)}")
-        # For any quantizer, transformers 5.17 leaves a tensor that it renames in the file's type.
-        for name, weight in model.named_parameters():
-            if {weight.dtype, self._types.get(name)} == set(HALVES):
-                weight.data = weight.data.to(self._types[name])
+        self._restore_types(model)
         for key in self._stored:
             quantized_experts.adopt(model.get_submodule(key.rpartition(".")[0]))
-        model._weight_conversions = None  # type: ignore[assignment]  # the family's own, not ours
-        patching.patch(model)
         mapped.copy_out(model)
-        return model
+        return self._finish(model)

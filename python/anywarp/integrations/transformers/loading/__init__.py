@@ -1,0 +1,1 @@
+"""`anywarp.load_model`: a published checkpoint, whose quantised weights the C reader loads."""

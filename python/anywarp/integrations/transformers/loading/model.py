@@ -1,0 +1,58 @@
+"""`anywarp.load_model`. It imports transformers only when it is called."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import Any
+
+from anywarp.integrations.transformers.patching import patch
+from anywarp.integrations.transformers.saved import container
+
+# Quantisers' own, which the reader heeds and transformers does not fetch.
+SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+# The reader would know nothing of these.
+REFUSED = ("config", "quantization_config", "state_dict", "variant", "gguf_file", "key_mapping")
+SHARDING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
+
+
+def load_model(model: str | os.PathLike[str], model_class: Any = None, **options: Any) -> Any:
+    """Loads a transformers model whose quantised experts and linear layers stay so, and patches it.
+
+    They go from the files into anywarp's formats a layer at a time, and are never widened. A
+    checkpoint that is damaged or not supported raises ValueError, which names the cause.
+
+    Args:
+        model: a folder or a hub id.
+        model_class: whose `from_pretrained` is called. None is AutoModelForCausalLM.
+        options: for that call, such as `device_map`, `dtype` or `revision`.
+    """
+    import transformers
+
+    importlib.import_module("anywarp.integrations.transformers.loading.quantizer")  # registers it
+
+    for name in (*REFUSED, *SHARDING):
+        if options.get(name) is not None:
+            raise ValueError(f"anywarp.load_model does not take {name}")
+    hub = {name: options[name] for name in HUB_OPTIONS if name in options}
+    remote = {k: options[k] for k in ("trust_remote_code", "force_download") if k in options}
+    config = transformers.AutoConfig.from_pretrained(model, **hub, **remote)
+    load = (model_class or transformers.AutoModelForCausalLM).from_pretrained
+    text = config.get_text_config(decoder=True)
+    stored = vars(config).get("quantization_config") or vars(text).get("quantization_config") or {}
+    if container.is_ours(stored):
+        return load(model, **options)
+    files = [
+        transformers.utils.cached_file(
+            model, name, _raise_exceptions_for_missing_entries=False, **hub
+        )
+        for name in SETTINGS_FILES
+    ]
+    if stored or any(files):
+        vars(text).pop("quantization_config", None)
+        config.quantization_config = {"quant_method": container.PUBLISHED, "stored": stored}
+        return load(model, config=config, **options)
+    loaded = load(model, **options)
+    patch(loaded[0] if options.get("output_loading_info") else loaded)
+    return loaded
