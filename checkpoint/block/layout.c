@@ -13,7 +13,7 @@ block_formats formats_of_experts(aw_dtype format, bool shared_too) {
 }
 
 block_formats published_formats(aw_dtype format) {
-    return formats_of_experts(format, aw_needs_scales(format));
+    return formats_of_experts(format, !aw_format_of(format)->packed);
 }
 
 aw_dtype any_format(const block_formats *formats) {

@@ -93,8 +93,7 @@ static bool is_of_routed_expert(block_part part) {
 }
 
 static void give_order(set_formats *set, block_part part) {
-    aw_dtype *format = &set->of[part];
-    *format = AW_IS_INT4(*format) ? *format - AW_INT4_G32 + AW_INT4_G32_ORDERED : *format;
+    set->of[part] = with_order(set->of[part]);
 }
 
 /* If one matrix is in activation order, all of its part take an order. Gate and up share theirs

@@ -62,7 +62,9 @@ aw_dtype scheme_format(const weight_scheme *scheme) {
 aw_dtype main_format(const quantisation *method) {
     aw_dtype format = AW_DTYPE_NONE;
     for (int i = 0; !format && i < method->count; i++) {
-        format = scheme_format(&method->schemes[i]);
+        const weight_scheme *scheme = &method->schemes[i];
+        const bool ordered = scheme->activation_order && scheme->columns != WHOLE_SIDE;
+        format = ordered ? with_order(scheme_format(scheme)) : scheme_format(scheme);
     }
     return format;
 }

@@ -55,11 +55,16 @@ static inline bool is_int8(aw_dtype format) {
     return aw_format_of(format)->numbers == AW_INT8_CHANNEL;
 }
 
+/* Any but int4 comes back as it is. */
+static inline aw_dtype with_order(aw_dtype format) {
+    return AW_IS_INT4(format) ? format - AW_INT4_G32 + AW_INT4_G32_ORDERED : format;
+}
+
 /* The library's format that holds the scheme's weights exactly, if need be by repeating scales.
  * AW_DTYPE_NONE if it is refused. */
 aw_dtype scheme_format(const weight_scheme *scheme);
 
-/* That of the first scheme that runs. */
+/* That of the first scheme that runs, in activation order if the config says so. */
 aw_dtype main_format(const quantisation *method);
 
 bool has_scheme(const quantisation *method, const weight_scheme *scheme);

@@ -6,16 +6,12 @@
 #include "core/elements.h"
 #include "core/sizes.h"
 
-#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 /* The caller frees to->data, whatever the result. */
 static bool read_whole(const stored_tensor *tensor, aw_tensor *to) {
-    if (!tensor) {
-        return true;
-    }
     const aw_dtype dtype = stored_dtype(tensor)               ? stored_dtype(tensor)
                            : strcmp(tensor->type, "I64") == 0 ? AW_I64
                                                               : AW_I32;
@@ -25,6 +21,10 @@ static bool read_whole(const stored_tensor *tensor, aw_tensor *to) {
     to->data = malloc((size_t)tensor->bytes + 1);
     return to->data ? read_file_at(tensor->file, tensor->offset, tensor->bytes, to->data)
                     : FAIL("not enough memory to read %s", tensor->name);
+}
+
+static bool read_optional(const stored_tensor *tensor, aw_tensor *to) {
+    return !tensor || read_whole(tensor, to);
 }
 
 /* Writers store the symmetric zero point as it is or less one, whichever format they declare. */
@@ -119,12 +119,13 @@ static void transpose(aw_tensor *view) {
 
 /* Replaces scales or zero points by a copy with a row for each of the format's smaller groups. */
 static bool repeat_groups(const word_tensors *stored, aw_dtype format, aw_tensor *rows) {
-    const int64_t group = AW_GROUP_COLUMNS(aw_format_of(format)->numbers);
+    const aw_format *plain = aw_format_of(aw_format_of(format)->numbers);
+    const int64_t group = plain->block_columns;
     if (!rows->data || stored->group == group) {
         return true;
     }
     aw_tensor copy =
-        weight_tensor(rows->dtype, 0, aw_ceil_div(stored->columns, group), rows->shape[1]);
+        weight_tensor(rows->dtype, 0, aw_scale_columns(plain, stored->columns), rows->shape[1]);
     copy.data = malloc((size_t)copy.bytes + 1);
     if (!copy.data) {
         return FAIL("not enough memory to read %s", stored->scales->name);
@@ -200,14 +201,13 @@ bool load_words(const word_tensors *stored, aw_dtype format, void *to) {
                          .layout = stored->layout,
                          .packed = weight_tensor(format, 0, stored->rows, stored->columns)};
     desc.packed.data = to;
-    assert(stored->qweight && stored->scales);
     aw_tensor bias = {0};
     aw_tensor shape = {0};
-    const bool ok = read_whole(stored->bias, &bias) && check_no_bias(stored->bias, &bias) &&
-                    read_whole(stored->shape, &shape) && check_sides(stored, &shape) &&
+    const bool ok = read_optional(stored->bias, &bias) && check_no_bias(stored->bias, &bias) &&
+                    read_optional(stored->shape, &shape) && check_sides(stored, &shape) &&
                     read_whole(stored->qweight, &desc.qweight) &&
                     read_whole(stored->scales, &desc.scales) &&
-                    read_whole(stored->qzeros, &desc.qzeros) && pack(stored, &desc);
+                    read_optional(stored->qzeros, &desc.qzeros) && pack(stored, &desc);
     free(desc.qweight.data);
     free(desc.scales.data);
     free(desc.qzeros.data);

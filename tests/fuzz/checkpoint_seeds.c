@@ -19,8 +19,10 @@ enum {
     QLLM = 16,       /* its marks are in the quantisation's config */
     PLAIN_DOWN = 32, /* this and the next are left unquantised */
     PLAIN_SHARED = 64,
-    GPTQMODEL = 128, /* as QLLM */
-    ADAPTER = 256    /* on attention, beside the model */
+    GPTQMODEL = 128,    /* as QLLM */
+    ADAPTER = 256,      /* on attention, beside the model */
+    PLAIN_EXPERT = 512, /* the second is left unquantised */
+    REORDERED = 1024    /* up and down are in activation order */
 };
 
 typedef struct model {
@@ -56,6 +58,8 @@ static const model models[] = {
     {QWEN2, GPTQ_V2, 8, 8, 2, 3, 128, .form = PLAIN_SHARED | PLAIN_DOWN},
     {QWEN3, AWQ, 40, 8, 2, 0, 32, .form = OWN_FILE},
     {QWEN2, AWQ, 16, 136, 1, 8, 128, .form = SHARDED},
+    {QWEN2, FP8, 4, 4, 3, 2, .form = PLAIN_EXPERT},
+    {QWEN2, GPTQ, 64, 64, 2, 8, 32, .form = REORDERED | PLAIN_EXPERT},
 };
 
 /* What the generator below does not make: a block of each other kind, with its config's keys. */
@@ -83,8 +87,40 @@ static const model models[] = {
 #define WORDS(stem)                                                                                \
     TENSOR(stem ".qweight", "I32 [1,8]") TENSOR(stem ".scales", "F16 [1,8]")                       \
     TENSOR(stem ".qzeros", "I32 [1,1]")
+#define BYTES(stem)                                                                                \
+    TENSOR(stem ".weight", "I8 [8,8]") TENSOR(stem ".weight_scale", "F32 [8,1]")
+#define BYTE_WORDS(stem)                                                                           \
+    TENSOR(stem ".qweight", "I32 [2,8]") TENSOR(stem ".scales", "F16 [1,8]")                       \
+    "layers.0." stem ".qzeros I32 [1,2] 7f7f7f7f 0\n"
+#define PACKED_BYTES(stem)                                                                         \
+    TENSOR(stem ".weight_packed", "I32 [8,2]") TENSOR(stem ".weight_scale", "BF16 [1]")
+#define NVFP4(stem)                                                                                \
+    TENSOR(stem ".weight", "U8 [8,4]") TENSOR(stem ".weight_scale", "F8_E4M3 [8,1]")               \
+    TENSOR(stem ".weight_scale_2", "F32 []")
+#define MXFP4(stem)                                                                                \
+    TENSOR(stem ".weight_packed", "U8 [8,4]") TENSOR(stem ".weight_scale", "U8 [8,1]")
 
 static const char *const other_blocks[] = {
+    CONTAINER("\"quant_algo\":\"W8A16\"", "", BYTES),
+    CONTAINER("\"quant_method\":\"compressed-tensors\",\"format\":\"int-quantized\","
+              "\"config_groups\":{\"a\":{\"weights\":{\"group_size\":64}}}", "", BYTES),
+    CONTAINER("\"quant_method\":\"compressed-tensors\",\"format\":\"pack-quantized\","
+              "\"config_groups\":{\"a\":{\"weights\":{\"strategy\":\"tensor\"}}}", "", PACKED_BYTES),
+    CONTAINER("\"quant_method\":\"gptq\",\"bits\":8,\"group_size\":128", "", BYTE_WORDS),
+    CONTAINER("\"quant_algo\":\"NVFP4\",\"group_size\":16", "", NVFP4),
+    CONTAINER("\"quant_method\":\"compressed-tensors\",\"format\":\"mxfp4-pack-quantized\","
+              "\"config_groups\":{\"a\":{\"weights\":{\"type\":\"float\",\"num_bits\":4,"
+              "\"group_size\":32}}}", "", MXFP4),
+    "- -\n@@ config.json\n{\"model_type\":\"gpt_oss\",\"hidden_size\":32,\"intermediate_size\":32,"
+    "\"num_experts\":1,\"num_experts_per_tok\":1,\"num_hidden_layers\":1,"
+    "\"quantization_config\":{\"quant_method\":\"mxfp4\"}}\n@@ model.safetensors table\n"
+    TENSOR("mlp.router.weight", "BF16 [1,32]") TENSOR("mlp.router.bias", "BF16 [1]")
+    TENSOR("mlp.experts.gate_up_proj_blocks", "U8 [1,64,1,16]")
+    TENSOR("mlp.experts.gate_up_proj_scales", "U8 [1,64,1]")
+    TENSOR("mlp.experts.gate_up_proj_bias", "BF16 [1,64]")
+    TENSOR("mlp.experts.down_proj_blocks", "U8 [1,32,1,16]")
+    TENSOR("mlp.experts.down_proj_scales", "U8 [1,32,1]")
+    TENSOR("mlp.experts.down_proj_bias", "BF16 [1,32]"),
     CONTAINER("\"quant_method\":\"compressed-tensors\",\"format\":\"pack-quantized\","
               "\"config_groups\":{\"a\":{\"weights\":{\"num_bits\":4,\"symmetric\":false,"
               "\"strategy\":\"channel\"}},\"b\":{\"weights\":{\"group_size\":32}}}", "", PACKED),
@@ -225,13 +261,16 @@ static void print_int4(FILE *to, const model *m, const char *name, int n, int k)
     fprintf(to, "%s.scales F16 [%d,%d] 2c002800 1\n", name, groups, n);
     fprintf(to, "%s.qzeros I32 [%d,%d] 77777777 %d\n", name, groups, n / 8, m->group != 32);
     if (m->stored == GPTQ) {
-        fprintf(to, "%s.g_idx I32 [%d] 0 %d\n%s.bias F16 [%d] 0 0\n", name, k, m->group, name, n);
+        const bool turned = m->form & REORDERED && k > m->group && !strstr(name, "gate_proj");
+        fprintf(to, "%s.g_idx I32 [%d] %d %d\n%s.bias F16 [%d] 0 0\n", name, k,
+                turned ? groups - 1 : 0, turned ? -m->group : m->group, name, n);
     }
 }
 
 static bool is_quantised(const model *m, const char *stem) {
     return m->stored >= FP8 && strchr(stem, '.') &&
            !(m->form & PLAIN_DOWN && strstr(stem, "down")) &&
+           !(m->form & PLAIN_EXPERT && strstr(stem, "experts.1")) &&
            !(m->form & PLAIN_SHARED && strstr(stem, "shared"));
 }
 

@@ -10,7 +10,8 @@ enum { MOST_DATA_BYTES = 1 << 20, MOST_FILES = 16 };
 
 typedef struct table_line {
     char name[300], type[16], shape[200];
-    uint32_t word, hold;
+    uint32_t word;
+    int32_t hold;
 } table_line;
 
 static bool parse_line(const char *text, table_line *line) {
@@ -19,7 +20,7 @@ static bool parse_line(const char *text, table_line *line) {
     const int fields =
         sscanf(text, "%299s %15s %199s %15s %15s", line->name, line->type, line->shape, word, hold);
     line->word = (uint32_t)strtoul(word, NULL, 16);
-    line->hold = (uint32_t)strtoul(hold, NULL, 10);
+    line->hold = (int32_t)strtol(hold, NULL, 10);
     return fields >= 3;
 }
 
@@ -34,7 +35,7 @@ static double bytes_of(const table_line *line) {
 
 static void fill(const table_line *line, size_t bytes, char *to) {
     for (size_t i = 0; 4 * i < bytes; i++) {
-        const uint32_t word = line->word + (line->hold ? (uint32_t)i / line->hold : 0);
+        const uint32_t word = line->word + (line->hold ? (uint32_t)((int32_t)i / line->hold) : 0);
         memcpy(to + 4 * i, &word, sizeof word);
     }
 }

@@ -6,7 +6,7 @@
  *     g_idx I32 [128] 0 32
  *
  * After the name, type and shape come the first 32-bit word of the data, in hex, and the number of
- * words after which it goes up by one, or 0 for never. */
+ * words after which it goes up by one, or 0 for never. If that is negative, it goes down. */
 #ifndef AW_TESTS_FUZZ_MODEL_FOLDER_H
 #define AW_TESTS_FUZZ_MODEL_FOLDER_H
 

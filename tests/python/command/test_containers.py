@@ -88,6 +88,24 @@ def test_python_loads_it_and_saves_it(torch_device: torch.device, name: str) -> 
     assert torch.equal(block(x.to(torch_device)), y)
 
 
+def test_patterns_leave_the_router_and_a_shared_expert_out(tmp_path: Path, device: str) -> None:
+    def edit(config: Json) -> None:
+        config |= {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 8}
+        config["quantization_config"]["ignore"] = ["re:.*mlp.gate$", "re:.*shared_expert.*"]
+
+    folder, expected = copied(PACKED, tmp_path), load_file(MODELS / PACKED / "expected.safetensors")
+    edit_json(folder / "config.json", edit)
+    torch.manual_seed(0)
+    gate, up, down, odds = ((torch.randn(rows, 96) / 10).half() for rows in (8, 8, 8, 1))
+    shared = {".gate_proj": gate, ".up_proj": up, ".down_proj": down.T.contiguous(), "_gate": odds}
+    for name, weight in shared.items():
+        edit_tensor(folder, f"{BLOCK}shared_expert{name}.weight", lambda _, weight=weight: weight)
+    g, u, z = (expected["x"].double() @ weight.double().T for weight in (gate, up, odds))
+    y = expected["y"] + z.sigmoid() * (torch.nn.functional.silu(g) * u @ down.double())
+    save_file({"x": expected["x"], "y": y}, folder / "expected.safetensors")
+    assert assert_as_written(folder, device)["weights"].endswith("int4-g32 experts, the rest fp16")
+
+
 def test_from_gptq_reads_eight_bits_as_the_reader_does() -> None:
     folder = MODELS / "gptqmodel_int8"
     config = json.loads((folder / "quantize_config.json").read_text())

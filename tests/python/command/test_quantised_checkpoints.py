@@ -495,6 +495,27 @@ def test_a_block_of_mixed_formats_is_a_block_like_any(
     assert {t.device.type for t in (moved.expert_sets[1].w1, *moved.buffers())} == {"meta"}
 
 
+def test_mixed_formats_in_other_families(tmp_path: Path) -> None:
+    model = with_plain(fp8(tmp_path), "experts.1")
+    own = {name: t for name, t in model.tensors.items() if name.startswith("experts.")}
+    router, token = model.tensors["gate.weight"], (0.5 + torch.rand(model.hidden)).half()
+    gemma = {"model_type": "gemma4_text", "top_k_experts": 2, "enable_moe_block": True}
+    (tmp_path / "config.json").write_text(json.dumps(model.config | gemma))
+    tensors = own | {"router.proj.weight": router, "router.per_expert_scale": torch.rand(3)}
+    tensors |= {"router.scale": token, "pre_feedforward_layernorm_2.weight": token.flip(0)}
+    save_file({f"layers.0.{n}": t for n, t in tensors.items()}, tmp_path / "model.safetensors")
+    x = torch.randn(9, model.hidden).half()
+    y, report = run_block(tmp_path, x, "--device=cpu")
+    assert "fp8 experts (2), fp16 experts (1)" in report["weights"]
+    assert_rows_close(MoE.from_pretrained(tmp_path)(x), y, 4 * unit_roundoff(torch.half))
+
+    model.config |= {"model_type": "gpt_oss", "intermediate_size": model.width}
+    model.tensors = own | {"router.weight": router, "router.bias": torch.zeros(3)}
+    for name, rows in [("gate_up", 2 * model.width), ("down", model.hidden)]:
+        model.tensors[f"experts.{name}_proj_bias"] = torch.zeros(3, rows)
+    model.assert_refused("mixed formats", "experts that have biases")
+
+
 def test_the_other_places_of_the_config(tmp_path: Path) -> None:
     model = int4(tmp_path, "gptqmodel_v2_asym_g64")
     plain = {key: value for key, value in model.config.items() if key != "quantization_config"}

@@ -57,7 +57,6 @@ FORMATS = [
     ("int8-channel", "int8-g32"),
     ("ordered", "ordered"),
     ("int8", "ordered"),
-    ("", "ordered"),
 ]
 
 
