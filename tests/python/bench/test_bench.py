@@ -78,7 +78,9 @@ def test_the_table_names_the_formats() -> None:
     result = bench("--shape", "8,8,2,1", "--tokens", 1, "--format", "all", "--device", "cpu")
     heading, *rows = (line.split() for line in result.stdout.split("\n\n")[1].splitlines())
     assert (heading[-2:], rows[0][-1]) == (["format", "speed"], "1.000")
-    names = ["bf16", "fp8", "fp8-channel", "nvfp4", "mxfp4", "int4-g128", "int4-g64", "int4-g32"]
+    int4 = ["int4-g128", "int4-g64", "int4-g32"]
+    packed = [*(f"{name}-ordered" for name in int4), "nvfp4", "mxfp4", *int4]
+    names = ["bf16", "fp8", "fp8-channel", "int8-channel", "int8-g32", "int8-g128", *packed]
     assert [row[-2] for row in rows] == names
 
 
