@@ -22,8 +22,13 @@ os.environ.update(
 os.environ.pop("ANYWARP_VLLM", None)
 
 
+def pytest_runtest_setup() -> None:
+    """vLLM collects garbage twice for each model. That need not walk what earlier tests left."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_collection_finish() -> None:
-    """vLLM collects garbage twice for each model, and its modules take long to walk."""
     gc.freeze()
 
 

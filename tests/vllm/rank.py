@@ -1,5 +1,6 @@
 """rank.py FOLDER RANK: one of two ranks, whose logits must be those of each whole model."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ runs = [
 ]
 on_cpu.join(runs[0][0], folder / "store", 2, rank)
 for config, ids, expected in runs:
+    gc.freeze()  # vLLM collects garbage twice for each model
     ours = on_cpu.load(config)
     with on_cpu.watching() as calls:
         logits = ours.logits(ids)
