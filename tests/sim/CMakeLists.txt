@@ -46,6 +46,10 @@ check_c_source_runs("int main(void) { return !__builtin_cpu_supports(\"fma\"); }
 if(HOST_HAS_FMA)
     list(APPEND kernel_options -mfma)
 endif()
+check_c_source_runs("int main(void) { return !__builtin_cpu_supports(\"avx2\"); }" HOST_HAS_AVX2)
+if(HOST_HAS_AVX2)
+    target_compile_options(sim_executor PRIVATE -mavx2)
+endif()
 
 set(portable ${PROJECT_SOURCE_DIR}/kernels/portable)
 

@@ -9,6 +9,10 @@
 enum { SIDE = 16 };
 
 typedef float matrix[SIDE][SIDE];
+typedef uint16_t stored_matrix[SIDE][SIDE];
+
+/* These instructions are much of a simulated run, and fastest with every index a constant. */
+#define SPECIALISED static inline __attribute__((always_inline))
 
 static float f16_values[1 << 16];
 
@@ -18,22 +22,38 @@ __attribute__((constructor)) static void list_f16_values(void) {
     }
 }
 
-static inline float widen(aw_dtype dtype, uint16_t bits) {
-    return dtype == AW_BF16 ? aw_bf16_to_float(bits) : f16_values[bits];
+SPECIALISED void widen(aw_dtype dtype, stored_matrix from, matrix to, int columns) {
+    for (int m = 0; m < SIDE; m++) {
+        for (int n = 0; n < columns; n++) {
+            to[m][n] = dtype == AW_BF16 ? aw_bf16_to_float(from[m][n]) : f16_values[from[m][n]];
+        }
+    }
 }
 
-/* d += a b, where b and d have so many columns. */
-static inline void multiply(matrix a, matrix b, matrix d, int columns) {
-    typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
-    for (int m = 0; m < SIDE; m++) {
-        quad sums[SIDE / 4];
-        memcpy(sums, d[m], (size_t)columns * sizeof(float));
-        for (int k = 0; k < SIDE; k++) {
-            for (int n = 0; n < columns / 4; n++) {
-                sums[n] += a[m][k] * ((const quad *)b[k])[n];
+/* d += a b, where b and d have so many columns. Four rows at once hide an addition's latency. */
+SPECIALISED void multiply(aw_dtype dtype, stored_matrix a_bits, stored_matrix b_bits, matrix d,
+                          int columns) {
+    enum { ROWS = 4, PART = 8 };
+    typedef float part __attribute__((vector_size(PART * sizeof(float)), aligned(4), may_alias));
+    matrix a;
+    matrix b;
+    widen(dtype, a_bits, a, SIDE);
+    widen(dtype, b_bits, b, columns);
+    for (int m = 0; m < SIDE; m += ROWS) {
+        for (int n = 0; n < columns; n += PART) {
+            part sums[ROWS];
+            for (int i = 0; i < ROWS; i++) {
+                sums[i] = *(const part *)&d[m + i][n];
+            }
+            for (int k = 0; k < SIDE; k++) {
+                for (int i = 0; i < ROWS; i++) {
+                    sums[i] += a[m + i][k] * *(const part *)&b[k][n];
+                }
+            }
+            for (int i = 0; i < ROWS; i++) {
+                *(part *)&d[m + i][n] = sums[i];
             }
         }
-        memcpy(d[m], sums, (size_t)columns * sizeof(float));
     }
 }
 
@@ -43,25 +63,23 @@ static inline float *corex_sum(matrix d, int lane, int j, bool transposed) {
 }
 
 /* As the SDK's CUTLASS iterators have it: element j of a lane is always in column lane mod 16. */
-void sim_ivcorex_matrix_mad(void *const shares[]) {
-    const aw_dtype dtype = ((const sim_matrix_share *)shares[0])->dtype;
-    const sim_defect defect = sim_card_defect;
+SPECIALISED void corex_mad(void *const shares[], aw_dtype dtype, sim_defect defect) {
     const bool transposed = defect == SIM_BF16_SUM_LAYOUT && dtype == AW_BF16;
     const uint32_t kept_bits = defect == SIM_NARROW_SUMS ? ~0U << 13 : ~0U;
-    matrix a;
-    matrix b;
+    stored_matrix a;
+    stored_matrix b;
     matrix d;
     for (int lane = 0; lane < 64; lane++) {
         const sim_matrix_share *share = shares[lane];
         const int g = lane / 16;
         for (int j = 0; j < 4; j++) {
             const int row = defect == SIM_FACTOR_LAYOUT ? g + 4 * j : 2 * g + j % 2 + 8 * (j / 2);
-            a[row][lane % 16] = widen(dtype, share->a[j]);
-            b[row][lane % 16] = widen(dtype, share->b[j]);
+            a[row][lane % 16] = share->a[j];
+            b[row][lane % 16] = share->b[j];
             *corex_sum(d, lane, j, transposed) = share->sums[j];
         }
     }
-    multiply(a, b, d, SIDE);
+    multiply(dtype, a, b, d, SIDE);
     for (int lane = 0; lane < 64; lane++) {
         sim_matrix_share *share = shares[lane];
         for (int j = 0; j < 4; j++) {
@@ -71,25 +89,33 @@ void sim_ivcorex_matrix_mad(void *const shares[]) {
     }
 }
 
+void sim_ivcorex_matrix_mad(void *const shares[]) {
+    const aw_dtype dtype = ((const sim_matrix_share *)shares[0])->dtype;
+    if (sim_card_defect == SIM_SOUND) {
+        corex_mad(shares, dtype, SIM_SOUND);
+    } else {
+        corex_mad(shares, dtype, sim_card_defect);
+    }
+}
+
 /* As the PTX manual has it, by a lane's group of four and its place in that. */
 void sim_mma_m16n8k16(void *const shares[]) {
-    const aw_dtype dtype = ((const sim_matrix_share *)shares[0])->dtype;
-    matrix a;
-    matrix b;
+    stored_matrix a;
+    stored_matrix b;
     matrix d;
     for (int lane = 0; lane < 32; lane++) {
         const sim_matrix_share *share = shares[lane];
         const int group = lane / 4;
         const int pair = lane % 4 * 2;
         for (int i = 0; i < 8; i++) {
-            a[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] = widen(dtype, share->a[i]);
+            a[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] = share->a[i];
         }
         for (int i = 0; i < 4; i++) {
-            b[pair + i % 2 + i / 2 * 8][group] = widen(dtype, share->b[i]);
+            b[pair + i % 2 + i / 2 * 8][group] = share->b[i];
             d[group + i / 2 * 8][pair + i % 2] = share->sums[i];
         }
     }
-    multiply(a, b, d, SIDE / 2);
+    multiply(((const sim_matrix_share *)shares[0])->dtype, a, b, d, SIDE / 2);
     for (int lane = 0; lane < 32; lane++) {
         sim_matrix_share *share = shares[lane];
         for (int i = 0; i < 4; i++) {
