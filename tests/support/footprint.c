@@ -8,6 +8,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <malloc.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 static void find(void *library, const char *name, void *function) {
@@ -30,7 +31,9 @@ static int64_t heap_bytes(void) {
 }
 
 static int64_t resident_bytes(void) {
-    malloc_trim(0); /* what has been freed is no growth */
+    /* Neither a huge page's unused part nor what has been freed is growth. */
+    prctl(PR_SET_THP_DISABLE, 1UL, 0UL, 0UL, 0UL);
+    malloc_trim(0);
     char text[128] = "";
     const int file = open("/proc/self/statm", O_RDONLY);
     const char *second =
