@@ -36,7 +36,7 @@ def pytest_collection_finish() -> None:
 def models(tmp_path_factory):
     """Saved before vLLM puts its own config classes in the place of transformers'."""
     import on_cpu  # which 0.6.3 cannot import
-    from saved import BLOCKS, FAMILIES, WIDE, save_as_published, save_model
+    from saved import BLOCKS, FAMILIES, WIDE, WIDE_GLM, save_as_published, save_model
 
     folder = tmp_path_factory.mktemp("models")
     saved = {family: save_model(folder / family, family) for family in FAMILIES | BLOCKS}
@@ -46,6 +46,7 @@ def models(tmp_path_factory):
     saved["wide"] = save_model(folder / "wide", "qwen3_next", moe_intermediate_size=WIDE)
     sizes = {"hidden_size": 192, "intermediate_size": 96}  # vLLM pads the width, as under TP
     saved["uneven gpt_oss"] = save_model(folder / "uneven", "gpt_oss", **sizes)
+    saved["wide glm"] = save_model(folder / "wide_glm", "glm4_moe", **WIDE_GLM)
     saved["published"] = save_as_published(folder / "published")
     on_cpu.join(on_cpu.make_config(saved["granitemoe"]), folder / "store")
     return saved

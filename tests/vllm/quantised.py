@@ -81,6 +81,15 @@ def expert_matrices(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]
     return found
 
 
+def linear_matrices(tensors: dict[str, torch.Tensor], *modules: str) -> dict[str, torch.Tensor]:
+    """The projections within those modules."""
+    return {
+        name.removesuffix(".weight"): tensor
+        for name, tensor in tensors.items()
+        if name.endswith("_proj.weight") and any(module in name for module in modules)
+    }
+
+
 def save_beside_exact(folder: Path, stored: Any, exact: Any, quantization: Any) -> Path:
     for place, saved in ((folder / "exact", exact), (folder, stored)):
         save_file({n: t.clone() for n, t in saved.items()}, place / "new", {"format": "pt"})
@@ -90,18 +99,28 @@ def save_beside_exact(folder: Path, stored: Any, exact: Any, quantization: Any) 
     return folder
 
 
-def quantise(source: Path, folder: Path, format: str, seed: int = 0, spared: str = "") -> Path:
+def quantise(
+    source: Path,
+    folder: Path,
+    format: str,
+    seed: int = 0,
+    spared: str = "",
+    linears: tuple[str, ...] = (),
+) -> Path:
     """Saves the model with random experts. Its folder "exact" holds them dequantised: with scales
-    of three bits, bf16 and fp16 round no weight. GPTQ can leave the `spared` layer in 16 bits."""
+    of three bits, bf16 and fp16 round no weight. GPTQ can leave the `spared` layer in 16 bits.
+    `linears` are those of OTHERS to be quantised too."""
     packing, group_size, is_symmetric, quantization = FORMATS[format]
     tensors = load_file(shutil.copytree(source, folder / "exact") / "model.safetensors")
     stored = {n: t for n, t in tensors.items() if ".experts." not in n or (spared and spared in n)}
     if spared:
         quantization = quantization | {"dynamic": quantization["dynamic"] | {f"-:.*{spared}": {}}}
+    for module in linears:
+        quantization = json.loads(json.dumps(quantization).replace(module, f"{module}_gate"))
     torch.manual_seed(seed)
-    for name, matrix in expert_matrices(
-        {n: tensors[n] for n in tensors if n not in stored}
-    ).items():
+    experts = expert_matrices({n: tensors[n] for n in tensors if n not in stored})
+    for name, matrix in (experts | linear_matrices(tensors, *linears)).items():
+        stored.pop(f"{name}.weight", None)
         rows, columns = matrix.shape
         shape = rows, columns // group_size if group_size > 0 else 1
         numbers = torch.randint(1, 16, (rows, columns))

@@ -93,6 +93,9 @@ BLOCKS: dict[str, dict[str, Any]] = {
     | {"layer_types": ["full_attention"], "num_dense_layers": 0, "routed_scaling_factor": 1.5},
     "granitemoe": EIGHT,
 }
+# GLM-4.5 with widths of more than one group or block, for models to be quantised.
+WIDE_GLM = {"moe_intermediate_size": WIDE, "n_routed_experts": 8, "num_experts_per_tok": TOP_K}
+WIDE_GLM |= {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0, "attention_bias": True}
 
 
 def save_model(folder: Path, family: str, seed: int = 0, **changes: Any) -> Path:

@@ -6,10 +6,12 @@ import weakref
 
 import fp4_models
 import pytest
+import quantised_stand_ins
 import torch
 from on_cpu import assert_same, clear_ids, load, make_config, reasons, reload_weights
 
 from anywarp import QuantizedWeight
+from anywarp.integrations.vllm import packed
 
 SOURCES = {"mxfp4": "uneven gpt_oss", "modelopt": "glm4_moe", "compressed": "glm4_moe"}
 DIFFERS = "it computes something else than anywarp does, as a trial call shows"
@@ -18,7 +20,7 @@ config_of = functools.partial(make_config, dtype="bfloat16")
 
 @pytest.fixture(autouse=True)
 def kernels(monkeypatch):
-    fp4_models.stand_in(monkeypatch)
+    quantised_stand_ins.stand_in_for_fp4(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +46,7 @@ def calls_beside_exact(ours, folder):
 @pytest.mark.parametrize("format", SOURCES)
 def test_each_format_runs_as_a_whole_block_and_is_held_once(fp4, monkeypatch, format):
     name = "from_triton" if format == "mxfp4" else "from_marlin"
-    theirs, restore = [], getattr(fp4_models, name)
+    theirs, restore = [], getattr(quantised_stand_ins, name)
 
     def watched(numbers, scales, *rest):
         held = (
@@ -53,7 +55,7 @@ def test_each_format_runs_as_a_whole_block_and_is_held_once(fp4, monkeypatch, fo
         theirs.extend(weakref.ref(tensor.untyped_storage()) for tensor in held)
         return restore(numbers, scales, *rest)
 
-    monkeypatch.setattr(fp4_models, name, watched)
+    monkeypatch.setattr(quantised_stand_ins, name, watched)
     ours = load(config_of(fp4(format)))
     gc.collect()
     assert (reasons(ours), calls_beside_exact(ours, fp4(format))) == ([], {"moe"})
@@ -76,6 +78,19 @@ def test_dummy_weights_are_replaced_where_they_lay(fp4, monkeypatch, format, mod
     assert [parameter.data_ptr() for parameter in ours.model.parameters()] == places
 
 
+@pytest.mark.parametrize(("format", "mode"), [("modelopt", "layerwise"), ("compressed", "auto")])
+def test_nvfp4_linear_layers_are_packed_and_reloaded(fp4, monkeypatch, format, mode):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    monkeypatch.setattr(packed, "BATCH_BYTES", 1)
+    folder = fp4(format, linears=True)
+    ours = load(config_of(folder, load_format="dummy"))
+    reload_weights(ours, config_of(folder), is_direct=mode == "auto")
+    calls = assert_same(ours, *exact_model(folder))
+    assert reasons(ours) == []
+    assert [isinstance(call[1], QuantizedWeight) for call in calls["linear"]] == [True, True, False]
+    assert len(calls["moe"]) == 1
+
+
 def test_without_the_router_gpt_oss_s_experts_run_alone(fp4):
     ours = load(config_of(fp4("mxfp4"), enable_return_routed_experts=True))
     assert calls_beside_exact(ours, fp4("mxfp4")) == {"experts"}
@@ -91,7 +106,7 @@ def test_a_misread_layout_is_caught_and_vllm_keeps_its_weights(fp4, monkeypatch)
 
 def test_what_is_ruled_out_stays_vllms(fp4):
     assert reasons(load(config_of(fp4("modelopt", up_factor=2)))) == [
-        "gate and up differ in their global scales, and vLLM reads only one"
+        "its parts differ in their global scales, and vLLM reads only one"
     ]
     assert reasons(load(make_config(fp4("modelopt")))) == [
         "anywarp's Hopper kernels take NVFP4 in bf16, not torch.float16"

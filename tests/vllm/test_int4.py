@@ -10,10 +10,12 @@ import pytest
 import torch
 from on_cpu import assert_same, clear_ids, load, make_config, reasons, reload_weights, stand_ins
 from quantised import FORMATS
-from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
+from quantised_stand_ins import stand_in_for_int4
+from saved import TOP_K
 
-from anywarp.integrations.vllm import engine
+from anywarp.integrations.vllm import forms
 from anywarp.integrations.vllm import int4 as plugin
+from anywarp.integrations.vllm import packed as packing
 
 DIFFERS = "it computes something else than anywarp does, as a trial call shows"
 
@@ -38,20 +40,31 @@ def routed_experts(loaded):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_format_runs_as_whole_blocks_and_is_held_once(int4, monkeypatch, format):
-    theirs, restore = [], stand_ins.from_marlin
+    """vLLM converts only two experts, and the packed ones lie where the others were loaded."""
+    theirs, loaded, restore = [], [], stand_ins.from_marlin
 
     def watched(*tensors):
         theirs.extend(weakref.ref(t.untyped_storage()) for t in tensors if t is not None)
+        assert len(tensors[0]) == TOP_K
         return restore(*tensors)
 
+    def noted(form, layer, matrices):
+        loaded.extend(form.stored(layer, matrix)[0].untyped_storage() for matrix in matrices)
+
     monkeypatch.setattr(stand_ins, "from_marlin", watched)
+    monkeypatch.setattr(packing, "BATCH_BYTES", 3 << 16)
+    monkeypatch.setattr(forms, "check_loaded", lambda _, *rest: noted(*rest))
     ours = load(make_config(int4(format)))
     gc.collect()
     assert {storage() for storage in theirs} == {None}
     assert (calls_beside_exact(ours, int4(format)), reasons(ours)) == ({"moe": 2}, [])
     for layer in routed_experts(ours):
-        packed = sum(tensor.nbytes for tensor in layer.quant_method.stored(layer)[:2])
-        assert packed <= sum(p.nbytes for p in layer.parameters()) < 1.001 * packed
+        matrices = layer.quant_method.matrices(layer)
+        assert [w._values.data_ptr() for w in matrices] == [
+            loaded.pop(0).data_ptr() for _ in range(2)
+        ]
+        packed = sum(weight.nbytes for weight in matrices)
+        assert packed <= sum(p.nbytes for p in layer.parameters()) < 1.02 * packed
 
 
 @pytest.mark.parametrize(("format", "mode"), [("gptq", "layerwise"), ("compressed", "auto")])
@@ -121,13 +134,27 @@ def test_what_is_ruled_out_stays_vllms(int4, tmp_path, changes, options, reason)
     assert all(layer.quant_method.moe_kernel for layer in routed_experts(ours))
 
 
-def test_a_quantised_layer_is_left_with_its_reason(int4, tmp_path):
-    """The shared expert's layers are int4 too, so only the routed experts are ours."""
-    folder = changed(int4("awq"), tmp_path / "model", modules_to_not_convert=["attn"])
-    ours = load(make_config(folder, load_format="dummy"))
-    assert reasons(ours) == [
-        "anywarp is not known to be faster at every size than AutoAWQLinearMethod",
-        "its shared expert has biases or quantised weights",
+def test_a_shared_expert_joins_the_block_and_other_linear_layers_stay(int4, monkeypatch):
+    stand_in_for_int4(monkeypatch)
+    folder = int4("compressed", "wide glm", linears=("shared_expert", "attn"))
+    ours = load(make_config(folder))
+    assert calls_beside_exact(ours, folder) == {"moe": 1}
+    (reason,) = reasons(ours)
+    assert reason.startswith("anywarp is not known to be faster at every size than")
+
+
+def test_a_misread_shared_expert_stays_vllms(int4, monkeypatch):
+    stand_in_for_int4(monkeypatch)
+    pack = plugin._Form.pack
+
+    def misread_alone(form, matrix, numbers, *rest):
+        return pack(form, matrix, numbers if matrix else numbers.flip(0), *rest)
+
+    monkeypatch.setattr(plugin._Form, "pack", misread_alone)
+    folder = int4("gptq", "wide glm", linears=("shared_expert", "attn"))
+    ours = load(make_config(folder))
+    assert calls_beside_exact(ours, folder) == {"experts": 1}
+    assert reasons(ours)[1:] == [
+        DIFFERS,
+        "its shared expert is quantised, but not as anywarp runs the routed ones",
     ]
-    assert "anywarp runs int4 routed experts" in ours.said
-    assert "asks for 8-bit activations" in engine.why_quantized(object.__new__(Fp8MoEMethod))

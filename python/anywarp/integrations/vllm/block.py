@@ -15,7 +15,20 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from anywarp._ops import NO_NORM
 from anywarp._options import MLP, ROUTING, Routing
 from anywarp.integrations import probing
-from anywarp.integrations.vllm import engine, experts, fp4, gates, int4, packed, routes, settings
+from anywarp.integrations.vllm import (
+    engine,
+    experts,
+    fp4,
+    fp8,
+    gates,
+    int4,
+    linears,
+    operators,
+    quantized,
+    quantized_linears,
+    routes,
+    settings,
+)
 from anywarp.integrations.vllm.decisions import (
     attempt,
     first_that_holds,
@@ -56,8 +69,10 @@ class MoERunner(Theirs):  # type: ignore[misc, valid-type]
     def _await_experts(self) -> None:
         routed = self.routed_experts
         if not isinstance(routed.quant_method, experts.Method):
-            forms = {**int4.FORMS, **fp4.FORMS}
-            packed.adopt(self._config, routed, lambda: gates.ancestors(self), forms)
+            known = {**int4.FORMS, **fp4.FORMS, **fp8.FORMS}
+            form = quantized.adopt(self._config, routed, lambda: gates.ancestors(self), known)
+            if self.shared_experts is not None:
+                quantized_linears.join(self.shared_experts._layer, form)
         gates.watch(self)
         routed.quant_method.when_taken = self._decide
         engine.add_fusion(self._config, next(routed.parameters()).device, routed.params_dtype)
@@ -117,8 +132,9 @@ class MoERunner(Theirs):  # type: ignore[misc, valid-type]
             return self._why_other_sum(x[tried], logits[tried])
 
     def _make_plan(self, gate: gates.Gate, routing: Routing, renormalize: bool) -> _Plan:
-        mlp, shared = self.routed_experts.quant_method.mlp, self.shared_experts
-        parts = (None,) * 3 if shared is None else settings.shared_parts(shared._layer, mlp)
+        method, shared = self.routed_experts.quant_method, self.shared_experts
+        mlp, (w1, _) = method.mlp, method.matrices(self.routed_experts)
+        parts = (None,) * 3 if shared is None else settings.shared_parts(shared._layer, mlp, w1)
         scale = routing.scale * settings.output_scale(self, mlp)
         routing = routing._replace(logit_bias=gate.layer.bias, scale=scale)
         first, second = ROUTING.spread(routing), MLP.spread(mlp)
@@ -138,16 +154,11 @@ class MoERunner(Theirs):  # type: ignore[misc, valid-type]
 
     def _run(self, x: Tensor, read_by_gate: Tensor) -> Any:
         routed, plan = self.routed_experts, self._plan
-        w1, w2, code = routed.quant_method.stored(routed)
-        tensors = [
-            plan.gate.layer.weight,
-            w1,
-            w2,
-            *(None if part is None else part.weight for part in plan.shared),
-            routed.expert_map,
-        ]
+        up, down, gate = (None if part is None else linears.weight_of(part) for part in plan.shared)
+        matrices = operators.spread([*routed.quant_method.matrices(routed), up, down])
+        tensors = [plan.gate.layer.weight, gate, routed.expert_map]
         router_input = read_by_gate if plan.gate.reads_other_tokens else None
-        arguments = (x, tensors, list(plan.options), router_input, code, *plan.settings)
+        arguments = (x, *matrices, tensors, list(plan.options), router_input, *plan.settings)
         (y,) = torch.ops.anywarp.vllm_block(*arguments, *NO_NORM)
         return self._maybe_reduce_final_output(y, None)
 

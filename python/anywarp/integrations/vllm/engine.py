@@ -59,7 +59,7 @@ def why_not_here(config: Any, device: torch.device, dtype: torch.dtype) -> str |
 def why_quantized(method: Any) -> str:
     """The reason to leave a layer to this method or scheme, which only its name describes."""
     name = type(method).__name__
-    if re.search(r"W\dA8|Fp8(Linear|MoE)Method", name):
+    if re.search(r"W\dA8", name):
         return f"its checkpoint asks for 8-bit activations ({name})"
     return f"anywarp is not known to be faster at every size than {name}"
 

@@ -13,8 +13,9 @@ from vllm.model_executor.layers import fused_moe
 
 from anywarp._moe import fused_experts
 from anywarp._options import Mlp
+from anywarp._parts import Weight
 from anywarp.integrations import fused, probing
-from anywarp.integrations.vllm import engine, operators, settings
+from anywarp.integrations.vllm import engine, settings
 from anywarp.integrations.vllm.decisions import (
     announce,
     attempt,
@@ -55,12 +56,11 @@ class Method(fused_moe.FusedMoEMethodBase):  # type: ignore[misc]
     mlp = Mlp()
     when_taken: Callable[[], None] | None = None
 
-    def stored(self, layer: Any) -> tuple[Tensor, Tensor, int]:
-        """w1, w2, and their aw_dtype if they are packed, or else 0."""
-        return layer.w13_weight, layer.w2_weight, 0
+    def matrices(self, layer: Any) -> tuple[Weight, Weight]:
+        return layer.w13_weight, layer.w2_weight
 
     def sample(self, layer: Any) -> Tensor:
-        """An expert's gate and up, in the tokens' type."""
+        """Rows of an expert's gate and up, in the tokens' type."""
         first: Tensor = layer.w13_weight[0]
         return first
 
@@ -76,11 +76,14 @@ class Method(fused_moe.FusedMoEMethodBase):  # type: ignore[misc]
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any
     ) -> Tensor:
         """The runner sees to the shared expert."""
-        tensors = *operators.matrices(*self.stored(layer), self.mlp), topk_weights, topk_ids
+        tensors = *self.matrices(layer), topk_weights, topk_ids
         return fused_experts(x, *tensors, expert_map=layer.expert_map, mlp=self.mlp)
 
     def _mlp_of(self, layer: Any) -> Mlp:
         return settings.mlp_of(layer)
+
+    def _trial_tokens(self, layer: Any) -> Tensor:
+        return probing.probe_tokens(self.sample(layer))
 
     def _try_theirs(
         self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor
@@ -91,12 +94,12 @@ class Method(fused_moe.FusedMoEMethodBase):  # type: ignore[misc]
         shared = {"shared_experts": None, "shared_experts_input": None}
         return super().apply(layer=layer, x=x, **routes, **shared), weights
 
-    def _why_different(self, layer: Any) -> str | None:
+    def _why_different(self, layer: Any, tolerance: float | None = None) -> str | None:
         """Tries vLLM's kernel, which is set up, beside ours."""
         if self.mk_can_overlap_shared_experts:
             return "its kernel also runs the shared expert"
         self.mlp = self._mlp_of(layer)
-        x = probing.probe_tokens(self.sample(layer))
+        x = self._trial_tokens(layer)
         x[0] *= probing.CLAMP_SCALE
         here, count = layer.expert_map, layer.global_num_experts
         held = torch.arange(count) if here is None else (here >= 0).nonzero()[:, 0]
@@ -104,7 +107,7 @@ class Method(fused_moe.FusedMoEMethodBase):  # type: ignore[misc]
         weights *= 0.5  # a weight of 1 is the same on the input as on the output
         with set_forward_context(None, self._config, num_tokens=len(x)):
             theirs, weights = self._try_theirs(layer, x.clone(), weights, ids)
-        return probing.why_different(self._run(layer, x, weights, ids), theirs)
+        return probing.why_different(self._run(layer, x, weights, ids), theirs, tolerance)
 
     def _take(self, kind: str) -> None:
         self._is_taken = True

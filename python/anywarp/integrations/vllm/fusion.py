@@ -20,7 +20,7 @@ from anywarp._norm import Norm, rms_norm
 from anywarp._ops import NO_NORM
 from anywarp.integrations import probing
 from anywarp.integrations.vllm.decisions import announce
-from anywarp.integrations.vllm.operators import BLOCK, LINEARS
+from anywarp.integrations.vllm.operators import BLOCK, LINEARS, QUANTIZED_LINEAR
 
 aten = torch.ops.aten
 RESHAPES = (aten.reshape.default, aten.view.default)
@@ -134,7 +134,7 @@ class Fusion(InductorPass):  # type: ignore[misc]
 
     def __call__(self, graph: fx.Graph) -> None:
         _merge_linears(graph)
-        for target in (LINEARS, BLOCK):
+        for target in (LINEARS, QUANTIZED_LINEAR, BLOCK):
             for call in graph.find_nodes(op="call_function", target=target):
                 if call.args[-4:] == NO_NORM and _has_only_inputs(call):
                     _fuse_norm(call)

@@ -1,4 +1,4 @@
-"""vLLM's int4 routed experts: compressed-tensors, GPTQ and AWQ, and so AutoRound too."""
+"""vLLM's int4 experts: compressed-tensors, GPTQ and AWQ, and so AutoRound too."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from anywarp._quantized import QuantizedWeight
-from anywarp.integrations.vllm import packed
+from anywarp.integrations.vllm import forms, packed
 from anywarp.integrations.vllm.decisions import refuse_any
 
 EIGHTS = 0x88888888 - (1 << 32)
@@ -29,6 +30,7 @@ class _Form(packed.Form):
     multiple = 128
 
     def __post_init__(self) -> None:
+        super().__init__()
         refuse_any(
             {
                 f"its experts have {self.bits} bits": self.bits != 4,
@@ -36,19 +38,22 @@ class _Form(packed.Form):
             }
         )
 
-    def pack(self, layer: Any, matrix: str) -> QuantizedWeight:
+    def stored(self, layer: Any, matrix: str) -> list[Tensor]:
         """Transposed, compressed-tensors' matrices are those of gptq_v2."""
-        numbers, scales, *zeros = (
-            (p.data if p.is_transposed else p.data.mT).cpu()
-            for p in packed.parameters_of(layer, matrix, self.parts).values()
-        )
+        return [
+            p.data if (p.is_transposed if matrix else p.output_dim == 1) else p.data.mT
+            for p in forms.parameters_of(layer, matrix, self.parts).values()
+        ]
+
+    def pack(self, matrix: str, *stored: Tensor) -> QuantizedWeight:
+        numbers, scales, *zeros = stored
         group_size = self.group_size or -1
         if self.is_awq:
             points = torch.full_like(zeros[0], EIGHTS) if self.is_symmetric else zeros[0]
             return QuantizedWeight.from_awq(numbers, scales, points, group_size=group_size)
-        stored = numbers, scales, None if self.is_symmetric else zeros[0]
+        given = None if self.is_symmetric else zeros[0]
         return QuantizedWeight.from_gptq(
-            *stored, group_size=group_size, checkpoint_format="gptq_v2"
+            numbers, scales, given, group_size=group_size, checkpoint_format="gptq_v2"
         )
 
 

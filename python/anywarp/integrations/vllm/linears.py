@@ -12,10 +12,10 @@ from vllm.model_executor.layers import linear, vocab_parallel_embedding
 
 from anywarp import _native
 from anywarp._ops import NO_NORM
-from anywarp._parts import flatten
+from anywarp._parts import Weight, flatten
 from anywarp._torch import is_compiling
 from anywarp.integrations import fused, probing
-from anywarp.integrations.vllm import engine, fusion
+from anywarp.integrations.vllm import engine, fusion, quantized_linears
 from anywarp.integrations.vllm.decisions import (
     attempt,
     first_that_holds,
@@ -28,8 +28,12 @@ MOST_SIBLINGS = 4  # each one copies those before it
 _siblings: list[weakref.ref[Any]] = []
 
 
-def is_plain(layer: Any) -> bool:
-    return isinstance(layer.quant_method, linear.UnquantizedLinearMethod) and layer.bias is None
+def weight_of(layer: Any) -> Weight | None:
+    """None if it is quantised, and stays vLLM's."""
+    method = layer.quant_method
+    if isinstance(method, quantized_linears.Method):
+        return method.taken
+    return layer.weight if isinstance(method, linear.UnquantizedLinearMethod) else None
 
 
 def _is_movable(layer: Any) -> bool:
@@ -129,8 +133,8 @@ def _swap_method(layer: Any) -> None:
     if type(method) in _METHODS:
         layer.quant_method = _METHODS[type(method)](method, name)
         engine.add_fusion(layer.quant_method.config, layer.weight.device, layer.weight.dtype)
-    else:
-        leave(name, engine.why_quantized(getattr(layer, "scheme", None) or method))
+    elif reason := quantized_linears.adopt(layer, name):
+        leave(name, reason)
 
 
 def _layer_like(theirs: type) -> type:

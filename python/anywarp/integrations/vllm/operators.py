@@ -1,4 +1,4 @@
-"""The two operators of vLLM's compiled graph. Each may begin with a norm, which `fusion` adds.
+"""The operators of vLLM's compiled graph. Each may begin with a norm, which `fusion` adds.
 
 They give their own results, then the normalised tokens if there is a norm, and then the sum if
 there is a residual. Weights count as constant: vLLM writes them only between steps, and a step
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from vllm import envs, forward_context
 
 from anywarp import _native, _ops
-from anywarp._options import MLP, ROUTING, Mlp
+from anywarp._options import MLP, ROUTING
 from anywarp._parts import Weight, WeightParts
 from anywarp.integrations import fused
 
@@ -25,6 +26,9 @@ ALIGNMENT = 16
 # vLLM has graphs for these few tokens, and so never pads to them.
 UNPADDED_TOKENS = 2
 NORM_SCHEMA = _ops.NORM_SCHEMA.replace("Tensor norm_weight", "Tensor? norm_weight")
+# The methods whose `theirs` is faster beyond the streaming kernel's rows, by their values' address.
+# With a name for an argument, no two layers would share a compiled graph.
+FOR_MANY_TOKENS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def _listed(results: Any) -> list[Tensor]:
@@ -54,6 +58,18 @@ def _linears(x: Tensor, weights: list[Tensor], bias: Tensor | None, *norm: Any) 
     return [y, *(fused.run_linears(x, [w], None, True, *_ops.NO_NORM) for w in weights[1:]), *rest]
 
 
+def _quantized_linear(
+    x: Tensor, values: Tensor, scales: Tensor | None, code: int, bias: Tensor | None, *norm: Any
+) -> list[Tensor]:
+    is_many = scales is not None and len(x) > fused.STREAMED_ROWS
+    method = FOR_MANY_TOKENS.get(values.data_ptr()) if is_many else None
+    if method is None:
+        weight = WeightParts(values, scales, code, x.shape[1])
+        return _listed(_native.linear(x, weight, bias, None, 0, True, *norm, True))
+    first = () if norm[0] is None else fused.run_norm(x, *norm)
+    return [method.theirs(first[0] if first else x.contiguous(), bias), *first]
+
+
 def _padding(tokens: int) -> Tensor | None:
     """Which tokens only fill a graph's batch, if vLLM's own router would skip them."""
     skips = getattr(envs, "VLLM_MOE_SKIP_PADDING", False)
@@ -68,33 +84,53 @@ def _settings(routing: tuple[float, ...], mlp: tuple[float, ...]) -> tuple[Any, 
     return ROUTING.gather([routing]), MLP.gather([mlp])
 
 
-def matrices(w1: Tensor, w2: Tensor, code: int, mlp: Mlp) -> tuple[Weight, Weight]:
-    """The routed experts' weights. Packed ones take their columns from each other's rows."""
-    if not code:
-        return w1, w2
-    width = w1.shape[1] // 2 if mlp.gated else w1.shape[1]
-    return WeightParts(w1, None, code, w2.shape[1]), WeightParts(w2, None, code, width)
+def spread(weights: list[Weight | None]) -> tuple[list[Any], list[Any], list[int]]:
+    """Their values, scales and aw_dtypes, as the block's operator takes them."""
+    parts = [
+        (w._values, w._scales, w._code) if isinstance(w, WeightParts) else (w, None, 0)
+        for w in weights
+    ]
+    return [p[0] for p in parts], [p[1] for p in parts], [p[2] for p in parts]
+
+
+def _weight(values: Any, scales: Tensor | None, code: int, columns: int) -> Any:
+    return WeightParts(values, scales, code, columns) if code else values
+
+
+def _matrices(values: list[Any], scales: list[Any], codes: list[int], gated: bool) -> list[Any]:
+    """w1, w2, and the shared gate, up and down. Packed ones get their columns from others' rows."""
+    w1, w2, up, down = zip(values, scales, codes)
+    hidden, parts = w2[0].shape[1], 1 + gated
+    routed = [_weight(*w1, hidden), _weight(*w2, w1[0].shape[1] // parts)]
+    if up[0] is None:
+        return [*routed, None, None, None]
+    halves = zip(up[0].chunk(parts), (None, None) if up[1] is None else up[1].chunk(parts))
+    first = [None, *(_weight(*half, up[2], hidden) for half in halves)]
+    return [*routed, *first[-2:], _weight(*down, len(up[0]) // parts)]
 
 
 def _block(
     x: Tensor,
+    values: list[Any],
+    scales: list[Any],
+    codes: list[int],
     tensors: list[Any],
     options: list[Any],
     router_input: Tensor | None,
-    code: int,
     top_k: int,
     renormalize: bool,
     routing_numbers: list[float],
     mlp_numbers: list[float],
     *norm: Any,
 ) -> list[Tensor]:
-    """`options` are the Routing's tensors and then the Mlp's."""
+    """`tensors` are the router, the shared expert's gate and the expert map. `options` are the
+    Routing's tensors and then the Mlp's."""
     routing, mlp = _settings(tuple(routing_numbers), tuple(mlp_numbers))
     count = len(ROUTING.tensors)
     how = ROUTING.join(routing, options[:count]), MLP.join(mlp, options[count:])
-    router, w1, w2, shared_up, *rest = tensors
-    shared = shared_up.chunk(2) if shared_up is not None and mlp.gated else (None, shared_up)
-    arguments = (router, *matrices(w1, w2, code, mlp), *shared, *rest, top_k, renormalize, True)
+    router, *rest = tensors
+    matrices = _matrices(values, scales, codes, mlp.gated)
+    arguments = (router, *matrices, *rest, top_k, renormalize, True)
     padding = _padding(len(x))
     if padding is None:
         return _listed(_native.moe(x, *arguments, *norm, *how, router_input, True))
@@ -120,10 +156,21 @@ _ops.define(
     ],
 )
 _ops.define(
-    "vllm_block(Tensor x, Tensor?[] tensors, Tensor?[] options, Tensor? router_input, int code,"
-    f" int top_k, bool renormalize, float[] routing, float[] mlp, {NORM_SCHEMA}) -> Tensor[]",
+    "vllm_quantized_linear(Tensor x, Tensor values, Tensor? scales, int code, Tensor? bias,"
+    f" {NORM_SCHEMA}) -> Tensor[]",
+    _quantized_linear,
+    lambda x, values, *rest: [
+        x.new_empty((x.shape[0], values.shape[0])),
+        *_fake_norm(x, *rest[-4:]),
+    ],
+)
+_ops.define(
+    "vllm_block(Tensor x, Tensor?[] values, Tensor?[] scales, int[] codes, Tensor?[] tensors,"
+    " Tensor?[] options, Tensor? router_input, int top_k, bool renormalize, float[] routing,"
+    f" float[] mlp, {NORM_SCHEMA}) -> Tensor[]",
     _block,
     lambda x, *rest: [x.new_empty(x.shape), *_fake_norm(x, *rest[-4:])],
 )
 LINEARS = torch.ops.anywarp.vllm_linears.default
+QUANTIZED_LINEAR = torch.ops.anywarp.vllm_quantized_linear.default
 BLOCK = torch.ops.anywarp.vllm_block.default

@@ -17,6 +17,8 @@ from vllm.model_executor.layers.fused_moe.router import (
 )
 
 from anywarp._options import Mlp, Routing
+from anywarp._parts import Weight
+from anywarp._tables import format_of
 from anywarp.integrations.vllm import linears
 from anywarp.integrations.vllm.decisions import UnsupportedError, refuse_any
 
@@ -51,7 +53,7 @@ def mlp_of(layer: Any) -> Mlp:
     return mlp
 
 
-def shared_parts(shared: Any, mlp: Mlp) -> tuple[Any, ...]:
+def shared_parts(shared: Any, mlp: Mlp, routed: Weight) -> tuple[Any, ...]:
     """A shared expert's linear layers: up or gate and up, down, and its own gate or None."""
     parts = dict(shared.named_children())
     kind = _SHARED_MLPS.get(type(parts.pop("act_fn", None)))
@@ -60,11 +62,15 @@ def shared_parts(shared: Any, mlp: Mlp) -> tuple[Any, ...]:
         name = type(shared).__name__
         raise UnsupportedError(f"its shared expert is a {name}, which has other parts")
     form = Mlp(mlp.activation, mlp.gated, slope=mlp.slope, up_offset=mlp.up_offset)
+    weights = {name: linears.weight_of(part) for name, part in parts.items()}
+    formats = {name: None if w is None else format_of(w).code for name, w in weights.items()}
     refuse_any(
         {
             "its shared expert has another activation": kind is None or MLPS[kind] != form,
-            "its shared expert has biases or quantised weights": not all(
-                linears.is_plain(part) for part in parts.values()
+            "its shared expert has biases": any(part.bias is not None for part in parts.values()),
+            "its shared expert is quantised, but not as anywarp runs the routed ones": (
+                formats.pop("expert_gate", 0) != 0
+                or set(formats.values()) not in ({0}, {format_of(routed).code})
             ),
             "its shared expert has an all-reduce of its own": parts["down_proj"].reduce_results,
         }
