@@ -1,220 +1,243 @@
-"""Real engines on a Hopper GPU, with and without the plugin, against transformers in fp32."""
+"""Real engines on a Hopper GPU, with and without the plugin, against transformers in fp32.
 
-import json
+ENGINE_SECONDS limits the whole. On a new machine the driver first compiles Marlin, which vLLM 0.26
+has only as PTX, for a minute or two.
+"""
+
 import os
 import re
+import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
-import transformers
-from quantised import quantise
-from safetensors.torch import save_file
-from saved import (
-    BATCHES,
-    HIDDEN,
-    PROMPT,
-    TOP_K,
-    VOCABULARY,
-    WIDE,
-    errors,
-    has_clear_routes,
-    save_model,
-)
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
     reason="needs a Hopper GPU",
 )
-RUNS = [("eager", 0), ("eager", 1), ("graphs", 0), ("graphs", 1), ("lora", 1), ("capture", 1)]
-RUNS += [("int4", 1)]
+
+
+def both(*models: str) -> list[str]:
+    return [f"eager.{model}.{side}" for model in models for side in ("ours", "stock")]
+
+
+# A process for each, since starting an engine is work for one processor. One that compiles is last.
+QUEUES = [
+    ["reloaded.qwen3_next.stock"],
+    ["reloaded.qwen3_next.ours"],
+    ["reloaded.int4.ours"],
+    [*both("qwen3_next"), "lora.qwen3_moe.ours"],
+    [*both("gpt_oss"), "capture.qwen3_moe.ours"],
+    ["eager.glm4_moe.stock", "compiled.glm4_moe.ours"],
+    ["eager.gemma4_text.stock", "compiled.gemma4_text.ours"],
+    ["compiled.mxfp4.ours"],
+    ["eager.mxfp4.stock"],
+    ["eager.fp8-block.stock", "compiled.fp8-block.ours"],
+    both("fp8-channel", "fp8-tensor"),
+    [*both("gptq"), "measured.full-int4.ours"],
+    [*both("nvfp4"), "measured.full-nvfp4.ours"],
+    ["measured.full-mxfp4.ours", "measured.full-fp8.ours"],
+]
+RUNS = [run for queue in QUEUES for run in queue]
+# The plugin's run of each model, and stock's.
+PAIRS = {
+    ours: stock
+    for stock in RUNS
+    for ours in (
+        stock.replace("stock", "ours"),
+        re.sub(r"eager(.*)stock", r"compiled\1ours", stock),
+    )
+    if stock.endswith("stock") and ours.endswith("ours") and ours in RUNS
+}
 # Between them: groups, sigmoids, an fp32 gate, biases, clamps, a GELU and a router's own input.
-BLOCKS = ["glm4_moe", "gpt_oss", "gemma4_text"]
-RUNS += [(family, plugin) for family in BLOCKS for plugin in (0, 1)]
-STEPS, RANK = 3, 8
-MARGIN = 0.08  # between router logits of about unit size, which bf16 moves by 0.01
+BLOCKS = [run for run in PAIRS if re.search("glm4|gpt_oss|gemma4|mxfp4", run)]
+PARTLY_LEFT = ["lora.qwen3_moe.ours", "capture.qwen3_moe.ours"]
+WHOLE = [run for run in RUNS if run.endswith("ours") and run not in PARTLY_LEFT]
+# vLLM's for the experts and for quantised linear layers.
+THEIR_KERNELS = "(?i)fused_moe_kernel|marlin|machete|humming|matmul_ogs|fp8|e4m3"
 ROUNDING = 0.03  # of a token's logits, after two layers in bf16
-
-
-def add_reference(folder: Path, model: Any) -> None:
-    """Finds texts in which no token's route is a near tie, and notes what they should give."""
-    texts = torch.randint(3, VOCABULARY, (512, PROMPT + STEPS))
-    texts[:, PROMPT:] = texts[:, -1:]
-    results = [model(part, output_router_logits=True, use_cache=False) for part in texts.split(64)]
-    routers = [torch.cat(layer) for layer in zip(*(r.router_logits for r in results))]
-    clear = has_clear_routes(routers, MARGIN).view(texts.shape).all(dim=1)
-    assert clear.sum() >= max(BATCHES)
-    logits = torch.cat([r.logits for r in results])[clear, PROMPT - 1 :]
-    routes = torch.stack(routers, dim=1).topk(TOP_K).indices.unflatten(0, texts.shape)[clear]
-    folder.mkdir(exist_ok=True)
-    torch.save(texts[clear], folder / "texts.pt")
-    torch.save({"logits": logits, "routes": routes}, folder / "reference.pt")
-
-
-def add_clear_tokens(folder: Path, model: Any) -> None:
-    """Notes the tokens whose logits do not jump when the router's move by more than bf16 moves
-    them. With one layer, a token's routes bear on no other token."""
-    texts = torch.randint(3, VOCABULARY, (max(BATCHES), PROMPT + STEPS))
-    texts[:, PROMPT:] = texts[:, -1:]
-    names = ("gate.weight", "router.weight", "router.proj.weight")
-    (router,) = (weight for name, weight in model.named_parameters() if name.endswith(names))
-    exact, loaded = model(texts, use_cache=False).logits, router.clone()
-    clear = torch.ones(texts.shape, dtype=torch.bool)
-    for step in torch.randn(8, *router.shape) * loaded.std() * MARGIN / 4:
-        for sign in (1, -1):
-            router.copy_(loaded + sign * step)
-            clear &= errors(model(texts, use_cache=False).logits, exact) < ROUNDING
-    torch.save(texts, folder / "texts.pt")
-    torch.save({"clear": clear[:, PROMPT - 1 :]}, folder / "reference.pt")
-
-
-def add_adapter(folder: Path, model: Any) -> None:
-    """Saves it as PEFT does, and merges it into the model."""
-    targets, tensors = ["q_proj", "o_proj"], {}
-    for name, layer in model.named_modules():
-        if name.rpartition(".")[2] in targets:
-            a, b = torch.randn(RANK, HIDDEN).bfloat16(), torch.randn(HIDDEN, RANK).bfloat16()
-            tensors[f"base_model.model.{name}.lora_A.weight"] = a / 16
-            tensors[f"base_model.model.{name}.lora_B.weight"] = b / 4
-            layer.weight += b.float() @ a.float() / 64
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": targets}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-
-
-@torch.no_grad()
-def save_models(folder: Path) -> None:
-    families = {"first": "qwen3_next", "second": "qwen3_next", "plain": "qwen3_moe"}
-    for seed, (name, family) in enumerate(families.items()):
-        saved = save_model(folder / name, family, seed)
-        model = transformers.AutoModelForCausalLM.from_pretrained(saved, dtype=torch.float32)
-        add_reference(saved, model)
-    add_adapter(folder / "adapter", model)
-    add_reference(folder / "adapted", model)
-    for seed, name in enumerate(("first", "second")):
-        wide = save_model(folder / f"wide-{name}", "qwen3_next", seed, moe_intermediate_size=WIDE)
-        saved = quantise(wide, folder / "int4" / name, "gptq", seed)
-        exact = saved / "exact"
-        model = transformers.AutoModelForCausalLM.from_pretrained(exact, dtype=torch.float32)
-        add_reference(saved, model)
-    for family in BLOCKS:
-        saved = save_model(folder / family, family)
-        model = transformers.AutoModelForCausalLM.from_pretrained(saved, dtype=torch.float32)
-        add_clear_tokens(saved, model)
+FP8_ROUNDING = 0.12  # likewise with FP8 activations, of the median token's
+FEW = 6  # sequences, in the batches whose prompts together have at most 16 tokens
 
 
 class Engines:
-    """They take minutes to start, and so all start at once."""
-
     def __init__(self, folder: Path) -> None:
-        save_models(folder)
-        self.folder = folder
-        self.processes = {run: self.start(*run) for run in RUNS}
+        self.folder, self.begun = folder, time.time()
+        self.deadline = self.begun + float(os.environ.get("ENGINE_SECONDS", 900))
+        self.ended = {run: threading.Event() for run in RUNS}
+        self.threads = [threading.Thread(target=self.work, args=(queue,)) for queue in QUEUES]
+        for thread in self.threads:
+            thread.start()
 
-    def start(self, scenario: str, plugin: int) -> Any:
-        stem = self.folder / f"{scenario}-{plugin}"
+    def start(self, runs: list[str]) -> Any:
         env = os.environ | {
-            "ANYWARP_VLLM": str(plugin),
+            "ANYWARP_VLLM": "1",
+            "OMP_NUM_THREADS": "1",
+            "PYTHONUNBUFFERED": "1",
             "VLLM_TARGET_DEVICE": "cuda",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # for the profiler
+            "VLLM_USE_FLASHINFER_SAMPLER": "0",
+            "VLLM_USE_V2_MODEL_RUNNER": "0",
             "VLLM_DISABLE_COMPILE_CACHE": "0",
-            "VLLM_CACHE_ROOT": str(stem),
+            "VLLM_CACHE_ROOT": str(self.folder / f"{runs[0]}.cache"),
         }
-        script = Path(__file__).with_name("scenarios.py")
-        with open(f"{stem}.log", "w") as log:
-            command = [sys.executable, script, scenario, self.folder, f"{stem}.pt"]
+        command = [sys.executable, Path(__file__).with_name("scenarios.py"), self.folder, *runs]
+        with open(self.folder / f"{runs[0]}.log", "a") as log:
             return subprocess.Popen(command, env=env, stdout=log, stderr=log)
 
-    def log(self, scenario: str, plugin: int = 1) -> str:
-        status = self.processes[scenario, plugin].wait(timeout=900)
-        text = (self.folder / f"{scenario}-{plugin}.log").read_text()
-        assert status == 0, text[-4000:]
-        return text
+    def work(self, runs: list[str]) -> None:
+        """After a run that fails, a new process takes the rest."""
+        left = list(runs)
+        try:
+            while left and time.time() < self.deadline:
+                process = self.start(left)
+                while process.poll() is None and time.time() < self.deadline:
+                    time.sleep(0.2)
+                if process.poll() is None:
+                    process.send_signal(signal.SIGUSR1)  # which logs where it is
+                    time.sleep(0.5)
+                    process.kill()
+                    process.wait()
+                left = [run for run in left if not (self.folder / f"{run}.pt").exists()][1:]
+        finally:
+            for run in runs:
+                self.ended[run].set()
 
-    def found(self, scenario: str, plugin: int = 1) -> Any:
-        self.log(scenario, plugin)
-        return torch.load(self.folder / f"{scenario}-{plugin}.pt")
+    def log(self, run: str) -> str:
+        self.ended[run].wait()
+        file = self.folder / f"{run}.log"
+        return file.read_text(errors="replace") if file.exists() else "there was no time to begin"
 
-    def reference(self, model: str) -> Any:
-        return torch.load(self.folder / model / "reference.pt")
-
-    def exact(self, model: str, part: str = "logits") -> torch.Tensor:
-        return torch.cat([self.reference(model)[part][:n] for n in BATCHES])
+    def found(self, run: str) -> Any:
+        """A failing test shows what the plugin said, and which kernels ran."""
+        text, file = self.log(run), self.folder / f"{run}.pt"
+        if not file.exists():
+            pytest.skip(f"{run} did not end")  # which the first test reports
+        found = torch.load(file)
+        said = re.findall(r"^anywarp.*(?:\n(?:Traceback| ).*)*", text, re.MULTILINE)
+        kernels = [
+            name[:60]
+            for name in found.get("kernels", ())
+            if re.search(f"{THEIR_KERNELS}|^aw_", name)
+        ]
+        print(run, *said[:12], kernels, sep="\n")
+        return found
 
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
     started = Engines(tmp_path_factory.mktemp("engines"))
     yield started
-    for process in started.processes.values():
-        process.kill()
+    started.deadline = 0
+    for thread in started.threads:
+        thread.join()
+
+
+def errors(part: Any, other: Any = None) -> torch.Tensor:
+    """Each token's, from the other engine's logits or else from the exact ones."""
+    expected = (part["exact"] if other is None else other["logits"]).double()
+    assert other is None or torch.equal(part["texts"], other["texts"])
+    found = (part["logits"] - expected).norm(dim=-1) / expected.norm(dim=-1)
+    print("errors of each sequence:", *(f"{error:.3f}" for error in found.amax(dim=1)))
+    return found
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_each_engine_ends(engines, run):
+    lines, file = engines.log(run).splitlines(), engines.folder / f"{run}.pt"
+    if not file.exists():
+        pytest.fail("\n".join(line[:200] for line in lines[-70:]), pytrace=False)
+    print(run, *(f"{t - engines.begun:.0f} s" for t in torch.load(file)["times"]))
 
 
 @pytest.mark.parametrize(
-    ("scenario", "model"), [("eager", "first"), ("graphs", "first"), ("graphs", "second")]
+    ("run", "part"),
+    [
+        *((run, "first") for run in PAIRS if run not in BLOCKS and "fp8" not in run),
+        ("reloaded.qwen3_next.ours", "second"),
+    ],
 )
-def test_the_logits_are_the_same_within_rounding(engines, scenario, model):
-    exact = engines.exact(model)
-    stock, ours = (engines.found(scenario, plugin)[model] for plugin in (0, 1))
-    print(
-        *(f"{errors(*pair).max():.4f}" for pair in ((ours, stock), (ours, exact), (stock, exact)))
-    )
+def test_the_logits_are_the_same_within_rounding(engines, run, part):
+    ours, stock = (engines.found(each)[part] for each in (run, PAIRS[run]))
     assert errors(ours, stock).max() < ROUNDING
-    assert errors(ours, exact).mean() < 1.1 * errors(stock, exact).mean()
+    assert errors(ours).mean() < 1.1 * errors(stock).mean()
 
 
-def test_int4_experts_give_the_exact_models_logits_through_sleep_and_reload(engines):
-    found = engines.found("int4")
-    for model in ("first", "second"):
-        assert errors(found[model], engines.exact(f"int4/{model}")).max() < ROUNDING
-    assert torch.equal(found["woken"], found["first"])
-    assert "anywarp runs whole MoE blocks" in engines.log("int4")
-    assert "anywarp leaves" not in engines.log("int4")
-    assert not [name for name in found["kernels"] if re.search("marlin|humming", name.lower())]
+@pytest.mark.parametrize("run", [run for run in PAIRS if "fp8" in run])
+def test_fp8_logits_are_nearer_to_the_exact_ones_than_vllms(engines, run):
+    """Beyond 16 tokens the linear layers are vLLM's, and round their activations."""
+    ours, stock = (engines.found(each)["first"] for each in (run, PAIRS[run]))
+    mine = errors(ours)
+    assert mine[:FEW].max() < ROUNDING
+    assert mine[FEW:].median() < errors(stock)[FEW:].median()
+    assert errors(ours, stock).median() < FP8_ROUNDING
 
 
-@pytest.mark.parametrize(
-    ("scenario", "model"), [("lora", "plain"), ("lora", "adapted"), ("capture", "plain")]
-)
-def test_the_logits_are_right_where_some_layers_are_left(engines, scenario, model):
-    assert "anywarp leaves" in engines.log(scenario)
-    assert errors(engines.found(scenario)[model], engines.exact(model)).max() < ROUNDING
-
-
-@pytest.mark.parametrize("family", BLOCKS)
-def test_other_families_run_as_whole_blocks(engines, family):
-    stock, ours = (engines.found(family, plugin)["logits"] for plugin in (0, 1))
-    clear = engines.exact(family, "clear")
-    assert "anywarp runs whole MoE blocks" in engines.log(family)
+@pytest.mark.parametrize("run", BLOCKS)
+def test_other_families_give_vllms_logits(engines, run):
+    ours, stock = (engines.found(each)["first"] for each in (run, PAIRS[run]))
+    clear = ours["clear"]
     assert clear.float().mean() > 0.25
     assert errors(ours, stock)[clear].max() < ROUNDING
 
 
-def test_sleep_changes_no_bit(engines):
-    found = engines.found("graphs")
-    assert torch.equal(found["woken"], found["first"])
+@pytest.mark.parametrize(
+    ("run", "part"),
+    [
+        *((run, "first") for run in ("reloaded.int4.ours", *PARTLY_LEFT)),
+        *((run, "second") for run in ("reloaded.int4.ours", "lora.qwen3_moe.ours")),
+    ],
+)
+def test_the_logits_are_the_exact_models(engines, run, part):
+    assert errors(engines.found(run)[part]).max() < ROUNDING
 
 
-@pytest.mark.parametrize("scenario", ["eager", "graphs", *BLOCKS])
-def test_the_profile_shows_our_kernels_in_place_of_vllms(engines, scenario):
-    def launches(plugin, part):
-        kernels = engines.found(scenario, plugin)["kernels"]
-        return sum(count for name, count in kernels.items() if part in name)
-
-    assert launches(0, "fused_moe_kernel") > 0 == launches(0, "aw_")
-    assert launches(1, "aw_") > 0 == launches(1, "fused_moe_kernel")
+@pytest.mark.parametrize("run", [run for run in WHOLE if run.startswith("reloaded")])
+def test_sleep_changes_no_bit(engines, run):
+    found = engines.found(run)
+    assert torch.equal(found["woken"]["logits"], found["first"]["logits"])
 
 
-def test_nothing_is_left_by_default(engines):
-    assert "anywarp runs whole MoE blocks" in engines.log("graphs")
-    assert "anywarp leaves" not in engines.log("graphs")
+@pytest.mark.parametrize("run", [*WHOLE, *PAIRS.values()])
+def test_the_profile_shows_our_kernels_in_place_of_vllms(engines, run):
+    names = set(engines.found(run)["kernels"])
+    ours = {name for name in names if name.startswith("aw_")}
+    theirs = {name for name in names - ours if re.search(THEIR_KERNELS, name)}
+    is_ours = run in WHOLE
+    assert (bool(ours), bool(theirs)) == (is_ours, not is_ours)
+    assert not is_ours or any(re.match(r"aw_stream_\w*gate_up", name) for name in ours)
+
+
+@pytest.mark.parametrize("run", WHOLE)
+def test_nothing_is_left_by_default(engines, run):
+    engines.found(run)
+    text = engines.log(run)
+    assert "anywarp runs whole MoE blocks" in text
+    assert set(re.findall("anywarp leaves .* to vLLM: (.*)", text)) <= {"the model is not compiled"}
+
+
+@pytest.mark.parametrize("run", [run for run in RUNS if run.startswith("measured")])
+def test_loading_peaks_at_most_one_layer_above_the_model(engines, run):
+    """Four layers, so that memory which each left in PyTorch's cache would show."""
+    memory = engines.found(run)["memory"]
+    print(memory)
+    assert memory["model"] < 4.5 * memory["layer"]
+    assert memory["peak"] <= memory["model"] + memory["layer"]
+    assert memory["held"] <= memory["model"] + 2.5 * memory["layer"]
+
+
+def test_with_lora_the_model_is_left(engines):
+    engines.found("lora.qwen3_moe.ours")
+    assert "LoRA is on" in engines.log("lora.qwen3_moe.ours")
 
 
 def test_routes_are_captured(engines):
-    routes = engines.found("capture")["routes"]
-    assert torch.equal(routes.sort().values, engines.reference("plain")["routes"][:3].sort().values)
-    assert engines.log("capture").count("the routed experts are being captured") == 1
+    routes, exact = engines.found("capture.qwen3_moe.ours")["routes"]
+    assert torch.equal(routes.sort().values, exact.sort().values)
+    assert engines.log("capture.qwen3_moe.ours").count("the routed experts are being captured") == 1
