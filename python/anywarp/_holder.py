@@ -17,6 +17,13 @@ def _check_scales_fit(loaded: QuantizedWeight, held: QuantizedWeight) -> None:
         raise TypeError(f"its {theirs} scales would be rounded to {ours}: load with assign=True")
 
 
+def _stored_keys(weight: QuantizedWeight) -> dict[str, str]:
+    """Plain int4's keys are among those of activation order, so the latter are kept apart. Or else
+    a plain state that came a tensor at a time would be read in the old order."""
+    start = "ordered." if format_of(weight).ordered else ""
+    return {key: start + key for key in state_keys(weight)}
+
+
 class HoldsQuantized(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, QuantizedWeight):
@@ -36,7 +43,9 @@ class HoldsQuantized(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self._quantized().items():
-            destination.update({f"{prefix}{name}.{k}": t for k, t in weight.state_dict().items()})
+            keys = _stored_keys(weight)
+            for key, tensor in weight.state_dict().items():
+                destination[f"{prefix}{name}.{keys[key]}"] = tensor
 
     def _is_other_layout(self, name: str) -> bool:
         """Whether a module of this kind with other formats would hold weights under the name."""
@@ -50,7 +59,7 @@ class HoldsQuantized(torch.nn.Module):
             if not key.startswith(prefix):
                 continue
             if name in quantized:
-                parts = ", ".join(state_keys(quantized[name]))
+                parts = ", ".join(_stored_keys(quantized[name]).values())
                 yield f"cannot load {key}: {name} is {quantized[name].format}, stored as {parts}"
             elif dot and name in self._parameters:
                 yield f"cannot load {key}: {name} is not quantised"
@@ -69,14 +78,12 @@ class HoldsQuantized(torch.nn.Module):
     ) -> None:
         rest = dict(state_dict)
         for name, weight in self._quantized().items():
-            keys = {key: f"{prefix}{name}.{key}" for key in state_keys(weight)}
+            keys = {key: f"{prefix}{name}.{own}" for key, own in _stored_keys(weight).items()}
             state = {key: rest.pop(full) for key, full in keys.items() if full in rest}
             missing.extend(full for key, full in keys.items() if key not in state)
             if not state:
                 continue
             try:
-                if format_of(weight).ordered and state.keys() == {"qweight", "scales", "qzeros"}:
-                    raise ValueError("it has no g_idx, and the old activation order would stay")
                 if len(state) < len(keys):  # a checkpoint may come a tensor or a shard at a time
                     device = next(iter(state.values())).device
                     state = {k: t.to(device) for k, t in weight.state_dict().items()} | state

@@ -402,13 +402,18 @@ def test_a_weight_in_another_format_is_never_passed_over() -> None:
         (int4, fp8, r"0\.w2\.weight: w2 is int4"),
         (fp8, channel, r"0\.w2: weight_scale_inv has shape \[6, 64, 1\]"),
         (channel, fp8, r"0\.w2: weight_scale_inv has shape \[6, 1, 1\]"),
-        (int4, ordered, r"0\.w2\.g_idx: w2 is int4"),
-        (ordered, int4, r"0\.w2: it has no g_idx"),
+        (int4, ordered, r"0\.w2\.ordered\.g_idx: w2 is int4"),
+        (ordered, int4, r"0\.w2\.qweight: w2 is int4-ordered, stored as ordered\.qweight"),
         (int8, channel, r"0\.w2: weight is torch\.float8"),
         (plain, int4, r"0\.w2\.qweight: w2 is not quantised"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             target.load_state_dict(source.state_dict(), strict=False)
+    for target, source in [(ordered, int4), (int4, ordered)]:
+        for key, tensor in source.state_dict().items():
+            if key.startswith("0.w2."):
+                with pytest.raises(RuntimeError, match=f"cannot load {key}"):
+                    target.load_state_dict({key: tensor}, strict=False)
 
 
 def test_loading_never_rounds_fp8_scales() -> None:
