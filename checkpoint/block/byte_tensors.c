@@ -87,8 +87,7 @@ static bool check_order_is_clear(const search *state, const stored_matrix *store
         const bool interleaved = is_gate_or_up(state, stored) && state->config->storage.interleaved;
         return (scheme->rows > 1 && !interleaved && !straddles(state, stored, scheme)) ||
                FAIL("%s: %s is not supported: transposed 8-bit experts need a scale for each "
-                    "matrix, "
-                    "or blocks of which none holds both gate and up",
+                    "matrix, or blocks of which none holds both gate and up",
                     scales->file->path, scales->name);
     }
     return !straddles(state, stored, scheme) ||

@@ -28,8 +28,7 @@ static void advance(progress *load, int64_t bytes) {
     }
 }
 
-/* Packed, int8 and transposed weights are converted a matrix at a time. The rest passes in steps.
- */
+/* Packed, int8 and transposed weights are converted a matrix at a time, and the rest in steps. */
 static int64_t largest_repacked_bytes(const block_layout *layout) {
     int64_t most = 0;
     for (const set_layout *set = layout->sets; set < layout->sets + layout->set_count; set++) {

@@ -13,6 +13,7 @@ from anywarp._packed.matrices import check_packable, each_on_host, pack_each
 from anywarp._parts import WeightParts, count_parts
 from anywarp._tables import INT4, INT4_LAYOUTS, ORDERED, format_of, one_of
 
+WORD_BITS = 32
 WORD_NUMBERS = 8
 WHOLE_ROW = -1  # as a group size
 LARGEST_GROUP = max(INT4)
@@ -45,6 +46,23 @@ def _is_wide(group_size: int) -> bool:
     )
 
 
+def count_columns(qweight: Tensor, g_idx: Tensor | None, bits: int) -> int:
+    """Only a g_idx shows that the last word is not full."""
+    check_matrices("qweight", qweight, (torch.int32,))
+    *stack, words, _ = qweight.shape
+    numbers = WORD_BITS // bits
+    if g_idx is None:
+        return words * numbers
+    check_tensor("g_idx", g_idx, INTEGERS)
+    check_shape("g_idx", g_idx, [*stack, "K"])
+    columns = g_idx.shape[-1]
+    if count_parts(columns, numbers) != words:
+        raise ValueError(
+            f"g_idx has {columns} columns, but the {bits}-bit qweight has {words} * {numbers}"
+        )
+    return columns
+
+
 def checked_columns(stored: Stored) -> int:
     layout, group_size, qweight, scales, qzeros, g_idx = stored
     check_kind("group_size", group_size, (int,))
@@ -53,15 +71,8 @@ def checked_columns(stored: Stored) -> int:
             f"group_size is {group_size}, but must be {', '.join(map(str, INT4))}, a multiple of "
             f"that, or {WHOLE_ROW} for the whole row"
         )
-    check_matrices("qweight", qweight, (torch.int32,))
+    columns = count_columns(qweight, g_idx, 4)
     *stack, words, rows = qweight.shape
-    columns = words * WORD_NUMBERS
-    if g_idx is not None:
-        check_tensor("g_idx", g_idx, INTEGERS)
-        check_shape("g_idx", g_idx, [*stack, "K"])
-        columns = g_idx.shape[-1]
-        if count_parts(columns, WORD_NUMBERS) != words:
-            raise ValueError(f"g_idx has {columns} columns, but a 4-bit qweight has {words} * 8")
     if layout == "awq":
         rows, columns = rows * WORD_NUMBERS, words
     check_packable("qweight", rows)

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from anywarp._checks import FLOATS, INTEGERS, check_kind, check_matrices, check_shape, check_tensor
-from anywarp._packed.int4 import WHOLE_ROW, is_reordered
+from anywarp._checks import FLOATS, check_kind, check_matrices, check_shape, check_tensor
+from anywarp._packed.int4 import WHOLE_ROW, count_columns, is_reordered
 from anywarp._parts import count_parts
 from anywarp._tables import INT8, Format
 
-WORD_NUMBERS = 4
 GROUP_SIZES = sorted(size for size in INT8 if size)
 # Writers store the symmetric zero point as 127 or as 128, whichever format they declare.
 _SYMMETRIC_WORDS = (0x7F7F7F7F, 0x80808080 - 2**32)
@@ -50,15 +49,8 @@ def from_words(
 ) -> tuple[Tensor, Tensor]:
     """Copies of GPTQ's numbers and scales, as `from_int8` takes them, on qweight's device."""
     format_for(group_size)
-    check_matrices("qweight", qweight, (torch.int32,))
+    columns = count_columns(qweight, g_idx, 8)
     *stack, words, rows = qweight.shape
-    columns = words * WORD_NUMBERS
-    if g_idx is not None:
-        check_tensor("g_idx", g_idx, INTEGERS)
-        check_shape("g_idx", g_idx, [*stack, "K"])
-        columns = g_idx.shape[-1]
-        if count_parts(columns, WORD_NUMBERS) != words:
-            raise ValueError(f"g_idx has {columns} columns, but an 8-bit qweight has {words} * 4")
     if is_reordered(g_idx, group_size):
         raise ValueError("g_idx is out of order, but int8 in activation order is not supported")
     groups = 1 if group_size == WHOLE_ROW else count_parts(columns, group_size)
