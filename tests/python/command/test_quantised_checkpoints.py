@@ -495,6 +495,23 @@ def test_a_block_of_mixed_formats_is_a_block_like_any(
     assert {t.device.type for t in (moved.expert_sets[1].w1, *moved.buffers())} == {"meta"}
 
 
+def test_a_set_that_overflows_fp16_is_not_finite(tmp_path: Path) -> None:
+    """Two sets' outputs of about 170,000 cancel, but each is rounded before their sum."""
+    model = fp8(tmp_path)
+    ones = torch.ones(model.width, model.hidden).half()
+    for stem in (f"{e}.{p}" for e in EXPERTS[:2] for p in PROJECTIONS[:2]):
+        model.put(stem, ones, weight=ones)
+    model.put("experts.0.down_proj", ones.T, weight=ones.T)
+    scales = {"weight_scale_inv": torch.ones(2, 2)}
+    model.put("experts.1.down_proj", -ones.T, weight=(-ones.T).to(torch.float8_e4m3fn), **scales)
+    model.tensors["gate.weight"].fill_(1)[2] = 0
+    x = torch.full((1, model.hidden), 0.25).half()
+    assert not MoE.from_pretrained(model.save())(x).isfinite().any()
+    save_file({"hidden_states": x}, tmp_path / "x")
+    done = anywarp("run", "--device=cpu", "--model", tmp_path, "--input", tmp_path / "x")
+    assert_one_line(done, "token 0 is not finite")
+
+
 def test_mixed_formats_in_other_families(tmp_path: Path) -> None:
     model = with_plain(fp8(tmp_path), "experts.1")
     own = {name: t for name, t in model.tensors.items() if name.startswith("experts.")}
