@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+from functools import partial
 from typing import Any
 
 from anywarp.integrations.transformers.patching import patch
@@ -14,6 +15,7 @@ SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.
 HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 # The reader would know nothing of these.
 REFUSED = ("config", "quantization_config", "state_dict", "variant", "gguf_file", "key_mapping")
+DTYPES = ("dtype", "torch_dtype")
 SHARDING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
 
 
@@ -37,7 +39,8 @@ def load_model(model: str | os.PathLike[str], model_class: Any = None, **options
             raise ValueError(f"anywarp.load_model does not take {name}")
     hub = {name: options[name] for name in HUB_OPTIONS if name in options}
     remote = {k: options[k] for k in ("trust_remote_code", "force_download") if k in options}
-    config = transformers.AutoConfig.from_pretrained(model, **hub, **remote)
+    read_config = partial(transformers.AutoConfig.from_pretrained, model, **hub, **remote)
+    config = read_config()
     load = (model_class or transformers.AutoModelForCausalLM).from_pretrained
     text = config.get_text_config(decoder=True)
     stored = vars(config).get("quantization_config") or vars(text).get("quantization_config") or {}
@@ -50,7 +53,10 @@ def load_model(model: str | os.PathLike[str], model_class: Any = None, **options
         for name in SETTINGS_FILES
     ]
     if stored or any(files):
-        vars(text).pop("quantization_config", None)
+        # Given a config, `from_pretrained` would not apply the options that change it.
+        if changes := [name for name in options if hasattr(config, name) and name not in DTYPES]:
+            config = read_config(**{name: options.pop(name) for name in changes})
+        vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
         config.quantization_config = {"quant_method": container.PUBLISHED, "stored": stored}
         return load(model, config=config, **options)
     loaded = load(model, **options)
