@@ -11,10 +11,55 @@ from anywarp._block_checks import WEIGHTS, tokens_dtype
 from anywarp._holder import HoldsQuantized
 from anywarp._moe import MoE, _tokens_for, checked_moe, fused_experts
 from anywarp._norm import Norm, norm_arguments, rms_norm
+from anywarp._options import Mlp, Routing
 from anywarp._parts import Weight, WeightParts
 from anywarp._torch import is_compiling
 
 OF_A_SET = ("w1", "w2", "expert_map")
+Sets = Sequence[tuple[Weight, Weight, Tensor]]
+
+
+def terms_of(sets: Sets, x: Tensor, weights: Tensor, ids: Tensor, mlp: Mlp | None) -> list[Tensor]:
+    """The library takes one format a call, so each set is a call of its own."""
+    return [fused_experts(x, w1, w2, weights, ids, expert_map=own, mlp=mlp) for w1, w2, own in sets]
+
+
+def sum_of(first: Tensor, *others: Tensor) -> Tensor:
+    """It is rounded once. PyTorch adds two terms in fp32 by itself."""
+    total: Tensor = sum(others, first if len(others) == 1 else first.float())
+    return total.to(first.dtype)
+
+
+def block_of_sets(
+    states: Tensor,
+    sets: Sets,
+    rest: Sequence[Any],
+    top_k: int,
+    renormalize: bool,
+    constant: bool = False,
+    routing: Routing | None = None,
+    mlp: Mlp | None = None,
+    router_input: Tensor | None = None,
+) -> Tensor:
+    """`rest` is the router and the shared expert's four weights, which run with the first set.
+
+    Only that one routes: two kernels could settle a near tie in different ways.
+    """
+    (w1, w2, expert_map), others, (router, *shared) = sets[0], sets[1:], rest
+    tensors = [router, w1, w2, *shared, expert_map]
+    settings, options = (top_k, renormalize, constant), (routing, mlp, router_input)
+    # Under autocast a later set may be the only one to ask for a type.
+    matrices = [*shared, *(weight for own in sets for weight in own[:2])]
+    x = _tokens_for("hidden_states", states, tokens_dtype(matrices, mlp, router))
+    tokens, results = x.view(states.shape), None
+    if not is_compiling():
+        results = _native.moe_with_routes(
+            tokens, *tensors, *settings, *_ops.NO_NORM, *options, False
+        )
+    if results is None:
+        results = checked_moe(tokens, tensors, *settings, None, None, *options, True)
+    y, weights, ids = results
+    return sum_of(y, *terms_of(others, tokens, weights, ids, mlp))
 
 
 class ExpertSet(HoldsQuantized):
@@ -32,20 +77,13 @@ class ExpertSet(HoldsQuantized):
         )
         self.register_buffer("expert_map", expert_map)
 
-    def forward(self, x: Tensor, weights: Tensor, ids: Tensor, mlp: Any) -> Tensor:
-        return fused_experts(x, self.w1, self.w2, weights, ids, expert_map=self.expert_map, mlp=mlp)
-
     def extra_repr(self) -> str:
         formats = "".join(f", {name}={w.format}" for name, w in self._quantized().items())
         return f"experts={self.w2.shape[0]}{formats}"
 
 
 class MixedMoE(MoE):
-    """The library takes one format a call, so each of `expert_sets` is a call of its own.
-
-    Only the first routes: two kernels could settle a near tie in different ways. It has no `w1` or
-    `w2`, which would pass for all the experts.
-    """
+    """It has `expert_sets`, and no `w1` or `w2`, which would pass for all the experts."""
 
     def __init__(self, expert_sets: Sequence[Mapping[str, Any]], **block: Any) -> None:
         super().__init__(**expert_sets[0], **block)
@@ -84,26 +122,10 @@ class MixedMoE(MoE):
         return self._sum_of_sets(normed[0], router_input), normed[1]
 
     def _sum_of_sets(self, states: Tensor, router_input: Tensor | None) -> Tensor:
-        first, *others = self.expert_sets
-        tensors = [getattr(first if n in OF_A_SET else self, n) for n in (*WEIGHTS, "expert_map")]
+        sets = [(own.w1, own.w2, own.expert_map) for own in self.expert_sets]
+        rest = [getattr(self, name) for name in WEIGHTS if name not in OF_A_SET]
         settings = self.top_k, self.renormalize, self.constant_weights
-        mlp = self.mlp
-        options = self.routing, mlp, router_input
-        # Under autocast a later set may be the only one to ask for a type.
-        matrices = [*tensors[1:7], *(w for own in others for w in (own.w1, own.w2))]
-        x = _tokens_for("hidden_states", states, tokens_dtype(matrices, mlp, self.router))
-        tokens, results = x.view(states.shape), None
-        if not is_compiling():
-            results = _native.moe_with_routes(
-                tokens, *tensors, *settings, *_ops.NO_NORM, *options, False
-            )
-        if results is None:
-            results = checked_moe(tokens, tensors, *settings, None, None, *options, True)
-        y, weights, ids = results
-        terms = [own(tokens, weights, ids, mlp) for own in others]
-        # The sum is rounded once. PyTorch adds two terms in fp32 by itself.
-        total: Tensor = sum(terms, y if len(terms) == 1 else y.float())
-        return total.to(y.dtype)
+        return block_of_sets(states, sets, rest, *settings, self.routing, self.mlp, router_input)
 
     def extra_repr(self) -> str:
         return self._summary(self.router.shape[0], self.expert_sets[0].w2)

@@ -86,6 +86,7 @@ class Case(NamedTuple):
     write: Callable[[int, int], Written]
     config: dict[str, Any]
     linears: int  # that are quantised, outside the blocks
+    plain: str = "^$"  # the matrices that stay 16-bit
 
 
 GPTQ = ASYMMETRIC | MARKS["gptqmodel"]
@@ -96,6 +97,7 @@ CASES = {
     "nvfp4": Case("qwen3_moe", nvfp4, {"quant_algo": "NVFP4", "group_size": 16}, 8),
     "int8": Case("qwen2_moe", gptq_int8, GPTQ | {"bits": 8, "group_size": -1, "sym": True}, 8),
     "ordered": Case("qwen2_moe", partial(gptq, shuffled=True), GPTQ | {"desc_act": True}, 8),
+    "mixed": Case("qwen2_moe", gptq, GPTQ, 8, r"layers\.1.*experts\.(1\.|3\.down)"),
     "dense": Case("llama", gptq, GPTQ, 14),
     "mxfp4": Case("gpt_oss", gptq, {"quant_method": "mxfp4"}, 0),
 }
@@ -131,6 +133,8 @@ def write_checkpoints(case: Case, folder: Path) -> None:
     if case.family == "gpt_oss":
         write_stacks(stored, exact)
     for key in [key for key in exact if case.linears and re.search(MATRICES, key)]:
+        if re.search(case.plain, key):
+            continue
         exact[key], tensors = case.write(*stored.pop(key).shape)
         stored = {key.removesuffix("weight") + end: t for end, t in tensors.items()} | stored
     if case.write is nvfp4:
@@ -212,7 +216,8 @@ def test_what_the_quantisers_own_packages_wrote(name: str) -> None:
 
 
 def test_generate_replays_its_step(published: Any, graphs: Graphs) -> None:
-    model = anywarp.load_model(published("gptq")).to(graphs.device)
+    """Its first layer has one format, and its second three."""
+    model = anywarp.load_model(published("mixed")).to(graphs.device)
     expected = generate(model, 3, **graphs.prompt())
     assert anywarp.patch(model, graph=True).left == {}
     tokens = iter(expected.sequences[:, -3:].T)  # so that a near tie cannot part the two
@@ -322,18 +327,30 @@ def test_a_tensor_is_refused(
         anywarp.load_model(tmp_path)
 
 
-def test_experts_that_differ_in_format_are_widened(published: Any, tmp_path: Path) -> None:
-    folder = published("nvfp4")
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    expert = UP.removesuffix("up_proj")
-    tensors = {key: t for key, t in load_file(folder / WEIGHTS).items() if expert not in key}
-    exact = load_file(folder / "exact" / WEIGHTS)
-    tensors |= {key: t.bfloat16() for key, t in exact.items() if expert in key}
-    save_file(tensors, tmp_path / WEIGHTS)
-    with pytest.warns(UserWarning, match="widens model.layers.1.mlp.experts"):
-        model = anywarp.load_model(tmp_path)
-    assert [len(quantised(layer.mlp)) for layer in model.model.layers] == [2, 0]
-    assert_close(logits(model), logits(exact_model(folder).float()))
+@torch.no_grad()
+def test_experts_that_differ_in_format_stay_so(published: Any) -> None:
+    model, untouched = (anywarp.load_model(published("mixed")) for _ in range(2))
+    before, experts = logits(model), model.model.layers[1].mlp.experts
+    assert "(int4, torch.bfloat16, int4," in repr(experts.gate_up_proj)
+    assert torch.equal(logits(pickled(model)), before)
+    assert_close(logits(copy.deepcopy(model).to(torch.float16)), before)
+    anywarp.patch(model.model)
+    experts.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="hook"):  # so that the experts run without their block
+        assert_close(logits(model), before)
+    anywarp.unpatch(model)
+    assert_close(logits(model), before)
+    name = "model.layers.1.mlp.experts.down_proj"
+    untouched.load_state_dict({name: model.get_parameter(name)}, strict=False, assign=True)
+    with pytest.raises(ValueError, match="only one of their two weights"):
+        logits(untouched)
+
+
+def test_options_may_change_the_config(published: Any) -> None:
+    changes = {"num_experts_per_tok": 1, "use_cache": False}
+    model = anywarp.load_model(published("gptq"), dtype=torch.float16, **changes)
+    assert (model.dtype, model.config.use_cache) == (torch.float16, False)
+    assert model.model.layers[0].mlp.gate.top_k == 1
 
 
 def test_options_and_methods_are_refused(published: Any, tmp_path: Path) -> None:

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from anywarp.integrations import fused
-from anywarp.integrations.transformers import experts, linears
+from anywarp.integrations.transformers import experts, linears, mixed
 from families import RAGGED, Shape, blocks_of, logits_and_ids, make_model, unit_roundoff
 
 SUMMING = 256 * unit_roundoff(torch.float32)
@@ -88,11 +88,12 @@ def assert_no_ties(records: list[Record]) -> None:
 def fused_calls() -> Iterator[Counter[str]]:
     """Counts the calls that reach anywarp: a model left to transformers would agree too."""
     calls: Counter[str] = Counter()
-    places = {
-        "moe": (fused, "block"),
-        "experts": (experts, "run_experts"),
-        "linear": (linears, "run_linear"),
-    }
+    places = [
+        ("moe", fused, "block"),
+        ("moe", mixed, "block"),
+        ("experts", experts, "run_experts"),
+        ("linear", linears, "run_linear"),
+    ]
 
     def counted(key: str, function: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -103,7 +104,7 @@ def fused_calls() -> Iterator[Counter[str]]:
         return call
 
     with ExitStack() as spies:
-        for key, (module, name) in places.items():
+        for key, module, name in places:
             spies.enter_context(
                 mock.patch.object(module, name, counted(key, getattr(module, name)))
             )

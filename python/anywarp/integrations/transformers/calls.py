@@ -12,6 +12,7 @@ from anywarp._options import Mlp, Routing
 from anywarp._parts import WeightParts
 from anywarp._tables import format_of
 from anywarp.integrations import fused
+from anywarp.integrations.transformers import mixed
 from anywarp.integrations.transformers.experts import why_not_back_end
 from anywarp.integrations.transformers.families import Family, Form, Signature, find
 from anywarp.integrations.transformers.formats import (
@@ -54,7 +55,8 @@ class Call(NamedTuple):
 
     def run(self, x: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
         tensors, top_k, renormalize, routing, mlp = self
-        return fused.block(x, tensors, top_k, renormalize, routing=routing, mlp=mlp, **options)
+        block = mixed.block if mixed.is_mixed(tensors[1], tensors[2]) else fused.block
+        return block(x, tensors, top_k, renormalize, routing=routing, mlp=mlp, **options)
 
 
 def _why_not_part(part: Any, name: str, is_router: bool, source: str) -> str | None:

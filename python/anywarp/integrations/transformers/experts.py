@@ -15,13 +15,14 @@ from torch import Tensor, nn
 
 from anywarp._moe import fused_experts
 from anywarp._options import Mlp
-from anywarp._parts import WeightParts
+from anywarp._pretrained.mixed import sum_of, terms_of
 from anywarp._torch import autocast_dtype, is_compiling
 from anywarp.integrations.after_import import after_import
 from anywarp.integrations.probing import probe_tokens
 from anywarp.integrations.transformers import choosing, repacking
 from anywarp.integrations.transformers.families import GATES
-from anywarp.integrations.transformers.formats import FP8_MODULE, is_fp8, why_not_weights
+from anywarp.integrations.transformers.formats import FP8_MODULE, QUANTISED, is_fp8, why_not_weights
+from anywarp.integrations.transformers.mixed import is_mixed, sets_of
 from anywarp.integrations.transformers.origins import constant_result, is_from_transformers
 from anywarp.integrations.transformers.refusals import needs_gradients, warn_left, why_not_tensors
 from anywarp.integrations.transformers.routed import (
@@ -136,7 +137,7 @@ def _gate_of(identity: int, *tried: object) -> int | str:
 
 
 def _why_not_tensors(routed: Routed, names: tuple[str, str], x: Tensor) -> str | None:
-    if not any(isinstance(weight, WeightParts) for weight in routed.weights):
+    if not any(isinstance(weight, QUANTISED) for weight in routed.weights):
         like = routed.weights[0]
         return why_not_tensors(routed.weights, names) or why_not_biases(routed.mlp, like)
     if x.dtype == torch.float32 and (dtype := autocast_dtype(x)) is not None:
@@ -173,7 +174,10 @@ def _repack(experts: nn.Module, x: Tensor) -> None:
 def run_experts(routed: Routed, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     w1, w2 = routed.weights
     mlp = None if routed.mlp == PLAIN else Mlp(**routed.mlp)
-    y = fused_experts(x, w1, w2, weights, ids, mlp=mlp)
+    if is_mixed(w1, w2):
+        y = sum_of(*terms_of(sets_of(w1, w2), x, weights, ids, mlp))
+    else:
+        y = fused_experts(x, w1, w2, weights, ids, mlp=mlp)
     # Under autocast ours has the weights' type, and transformers' own has the input's.
     return y if y.dtype == x.dtype else y.to(x.dtype)
 

@@ -12,11 +12,13 @@ from anywarp._checks import FLOATS, HALVES
 from anywarp._parts import Weight, WeightParts
 from anywarp._quantized import QuantizedWeight
 from anywarp._tables import FP8, FP8_BLOCK, scales_shape
+from anywarp.integrations.transformers.mixed import MixedStack
 from anywarp.integrations.transformers.refusals import PLAIN_TENSORS, why_not_tensors
 from anywarp.integrations.transformers.rounded import RoundedParameter
 from anywarp.integrations.transformers.swapped import Swapped
 
 FP8_MODULE = "transformers.integrations.finegrained_fp8"
+QUANTISED = (WeightParts, MixedStack)
 
 
 def class_of(module: object) -> Any:
@@ -91,19 +93,21 @@ def why_not_fp8(weight: WeightParts, name: str) -> str | None:
     return None if values.stride(-1) == 1 else f"{name} is FP8 with rows that are not contiguous"
 
 
-def why_not_weights(weights: Sequence[Weight | None], names: Sequence[str]) -> str | None:
+def why_not_weights(
+    weights: Sequence[Weight | MixedStack | None], names: Sequence[str]
+) -> str | None:
     """As why_not_tensors, but all after the first may be quantised."""
     first: Any = weights[0]
-    plain: list[Any] = [first if isinstance(w, WeightParts) else w for w in weights]
+    plain: list[Any] = [first if isinstance(w, QUANTISED) else w for w in weights]
     if reason := why_not_tensors(plain, names):
         return reason
     for weight, name in zip(weights, names):
-        if not isinstance(weight, WeightParts):
+        if not isinstance(weight, QUANTISED):
             continue
         if first.dtype not in HALVES:
             return f"{name} is quantised, which needs bf16 or fp16, but {names[0]} is {first.dtype}"
         if weight.device != first.device:
             return f"{name} is on {weight.device}, but {names[0]} is on {first.device}"
-        if reason := why_not_fp8(weight, name):
+        if isinstance(weight, WeightParts) and (reason := why_not_fp8(weight, name)):
             return reason
     return None

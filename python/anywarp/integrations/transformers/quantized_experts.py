@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from anywarp._checks import HALVES
-from anywarp._parts import WeightParts
 from anywarp._quantized import QuantizedWeight
 from anywarp._torch import is_compiling
 from anywarp.integrations.transformers import experts as back_end
 from anywarp.integrations.transformers.aliases import SHARES_MEMORY
 from anywarp.integrations.transformers.families import Form
-from anywarp.integrations.transformers.formats import weight_of
+from anywarp.integrations.transformers.formats import QUANTISED, weight_of
 from anywarp.integrations.transformers.holding import Holder, replace
 from anywarp.integrations.transformers.refusals import needs_gradients
 from anywarp.integrations.transformers.rounded import Arrangement, RoundedParameter
@@ -106,7 +105,7 @@ def quantize_experts(
     rounded = {}
     for name, arrangement in arrangements(form).items():
         weight = weight_of(experts, name)
-        if isinstance(weight, WeightParts):
+        if isinstance(weight, QUANTISED):
             if isinstance(weight, QuantizedWeight) and (weight.format, weight.group_size) == (
                 format,
                 group_size,

@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 from anywarp._quantized import QuantizedWeight
 from anywarp._rounding import quantize
+from anywarp._tables import format_of
 from anywarp.integrations.transformers import mapped
+from anywarp.integrations.transformers.mixed import MixedStack
 
 _aten = torch.ops.aten
 
@@ -55,7 +57,7 @@ _AS_IT_IS = Arrangement()
 class RoundedParameter(Tensor):
     """It has no memory but that of `rounded`."""
 
-    rounded: QuantizedWeight
+    rounded: Any  # a QuantizedWeight, or if it is read-only perhaps a MixedStack
     arrangement: Arrangement
     aliases: weakref.WeakValueDictionary[int, RoundedParameter]  # by id, and itself among them
     _is_param = True  # nn.Parameter's test for a subclass of Tensor
@@ -63,7 +65,7 @@ class RoundedParameter(Tensor):
 
     def __new__(
         cls,
-        rounded: QuantizedWeight,
+        rounded: QuantizedWeight | MixedStack,
         dtype: torch.dtype,
         requires_grad: bool = False,
         arrangement: Arrangement = _AS_IT_IS,
@@ -111,9 +113,10 @@ class RoundedParameter(Tensor):
         held._overwrite(self.arrangement.round(values, held.format, held.group_size))
 
     def _form(self) -> object:
-        return self.rounded._code, self.shape, self.arrangement
+        return format_of(self.rounded), self.shape, self.arrangement
 
-    def holding(self, rounded: QuantizedWeight, dtype: torch.dtype) -> RoundedParameter:
+    def holding(self, rounded: Any, dtype: torch.dtype) -> RoundedParameter:
+        rounded = rounded.cast(dtype) if isinstance(rounded, MixedStack) else rounded
         return RoundedParameter(rounded, dtype, self.requires_grad, self.arrangement)
 
     @property

@@ -11,6 +11,7 @@ from anywarp._quantized import QuantizedWeight
 from anywarp._tables import FP8
 from anywarp.integrations.transformers.families import GATES, Layout, Reading, Settings
 from anywarp.integrations.transformers.formats import class_of, is_fp8, weight_of, why_not_blocks
+from anywarp.integrations.transformers.mixed import MixedStack
 from anywarp.integrations.transformers.origins import is_own
 from anywarp.integrations.transformers.refusals import why_not_beside
 from anywarp.integrations.transformers.settings import read
@@ -102,7 +103,7 @@ def read_experts(experts: Any, layout: Layout, gate: Settings) -> Routed | str:
         for index, weight in enumerate(weights):
             if isinstance(weight, Tensor) and weight.dim() == 3:
                 weights[index] = weight.transpose(1, 2)
-            elif not isinstance(weight, QuantizedWeight):  # those were turned as they were rounded
+            elif not isinstance(weight, (QuantizedWeight, MixedStack)):  # those are turned already
                 return "the experts' transposed weights are missing or quantised"
     if layout.biased:
         mlp["w1_bias"] = _weight(experts, first + "_bias")

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anywarp._parts import WeightParts
 from anywarp.integrations.transformers import blocks
 from anywarp.integrations.transformers.experts import why_not_back_end
 from anywarp.integrations.transformers.formats import class_of
 from anywarp.integrations.transformers.graph import capturing
+from anywarp.integrations.transformers.mixed import MixedStack
 from anywarp.integrations.transformers.refusals import (
     PLAIN_TENSORS,
     has_hook,
@@ -33,11 +35,17 @@ TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre
 MASKED_ATTENTION = ("sdpa", "eager")  # they take any mask
 
 
+def _memory_of(weight: Any) -> list[Tensor | None]:
+    if isinstance(weight, RoundedParameter):
+        weight = weight.rounded
+    if isinstance(weight, MixedStack):
+        return [*weight.maps, *chain(*map(_memory_of, weight.stacks))]
+    return [weight._values, weight._scales] if isinstance(weight, WeightParts) else [weight]
+
+
 def _tensors(module: nn.Module) -> list[Tensor]:
-    found: list[Tensor | None] = []
-    for t in chain(module._parameters.values(), module._buffers.values()):
-        found += [t.rounded._values, t.rounded._scales] if isinstance(t, RoundedParameter) else [t]
-    return [t for t in found if t is not None]
+    held = chain(module._parameters.values(), module._buffers.values())
+    return [t for weight in held for t in _memory_of(weight) if t is not None]
 
 
 def _is_known(function: Any) -> bool:

@@ -9,11 +9,9 @@ from __future__ import annotations
 import copy
 import os
 import re
-import warnings
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -26,6 +24,7 @@ from anywarp.integrations.transformers.calls import SHARED
 from anywarp.integrations.transformers.families import Form, find
 from anywarp.integrations.transformers.linears import RoundedLinear
 from anywarp.integrations.transformers.loading.matching import CACHE_SCALES, find_quantised
+from anywarp.integrations.transformers.mixed import MixedStack
 from anywarp.integrations.transformers.rounded import Arrangement, RoundedParameter
 from anywarp.integrations.transformers.saved import container
 from anywarp.integrations.transformers.saved.base import BaseQuantizer, forms_of
@@ -57,19 +56,6 @@ def _folder_of(files: list[str] | None) -> str:
     if not files or not files[0].endswith(".safetensors"):
         raise ValueError("anywarp reads quantised weights only from safetensors files")
     return os.path.dirname(files[0])
-
-
-def _widened(block: MixedMoE, name: str, dtype: torch.dtype) -> Any:
-    """A module of experts has one parameter for all of them."""
-    matrix = getattr(block.expert_sets[0], name).shape[1:]
-    stack = torch.empty(len(block.router), *matrix, dtype=dtype, device="cpu")
-    for own in block.expert_sets:
-        weight = getattr(own, name)
-        for expert, index in enumerate(own.expert_map.tolist()):
-            if index >= 0:
-                one = weight[index]
-                stack[expert] = one if isinstance(one, Tensor) else one.dequantize(dtype)
-    return stack
 
 
 @register_quantizer(container.PUBLISHED)
@@ -130,12 +116,11 @@ class PublishedQuantizer(BaseQuantizer):
         router = find(model.get_submodule(path), form.tensors["router"])
         if not block.router.to(dtype).equal(router.to("cpu", dtype)):
             raise ValueError(f"{owner} is quantised, but lies outside the model's main layers")
-        if isinstance(block, MixedMoE):
-            warnings.warn(f"anywarp widens {owner} to 16 bits: they differ in format", stacklevel=1)
-            weights = [_widened(block, name, dtype) for name in ("w1", "w2")]
-        else:
-            weights = [block.w1, block.w2]
-            quantized_experts.adopt(model.get_submodule(owner))
+        weights = [
+            MixedStack.of(block, name) if isinstance(block, MixedMoE) else getattr(block, name)
+            for name in ("w1", "w2")
+        ]
+        quantized_experts.adopt(model.get_submodule(owner))
         arrangements = quantized_experts.arrangements(form).items()
         for (name, arrangement), weight in zip(arrangements, weights):
             self._place(model, f"{owner}.{name}", weight, arrangement)

@@ -53,10 +53,12 @@ def _config_of(model: Any) -> AnywarpConfig:
 
 
 def attach(model: Any) -> None:
-    for first in rounded_of(model).values():
-        config = AnywarpConfig(**container.describe(first.rounded.format, first.rounded.group_size))
+    """Not to a part of a model from `load_model`, whose formats the container lacks."""
+    rounded = list(rounded_of(model).values())
+    if rounded and not any(weight.arrangement.read_only for weight in rounded):
+        first = rounded[0].rounded
+        config = AnywarpConfig(**container.describe(first.format, first.group_size))
         model.hf_quantizer = AnywarpQuantizer(config)
-        return
 
 
 def _spelling(model: Any) -> tuple[str, ...]:
@@ -65,7 +67,7 @@ def _spelling(model: Any) -> tuple[str, ...]:
     return container.SPELLINGS[any("experts.*.w2." in pattern for pattern in patterns)]
 
 
-def _to_save(key: str, given: Tensor, own: RoundedParameter) -> QuantizedWeight:
+def _to_save(key: str, given: Tensor, own: RoundedParameter) -> Any:
     """A trainer's state may hold a copy of the rounded values."""
     if isinstance(given, RoundedParameter):
         if given._form() == own._form():
