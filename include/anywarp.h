@@ -241,8 +241,9 @@ typedef struct aw_int4_desc {
 
 AW_API aw_status aw_int4_pack(const aw_int4_desc *desc);
 
-/* The way back, to a form that may be stored: reads packed and any order, and writes the others.
- * The layout is AW_GPTQ_V2. A type of scales that would round one is refused. */
+/* The way back, to a form that may be stored: reads packed and any order, and writes qweight,
+ * scales, qzeros and, with an order, any g_idx. The layout is AW_GPTQ_V2. A type of scales that
+ * would round one is refused. */
 AW_API aw_status aw_int4_unpack(const aw_int4_desc *desc);
 
 /* As aw_int4_bytes, for AW_MXFP4 and AW_NVFP4. */

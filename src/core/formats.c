@@ -24,7 +24,7 @@ static const char *record_at(const aw_tensor *weight, int64_t matrix, int64_t ro
 }
 
 /* Columns `first` to `end` of a row, where each half of their unit has a value for each number. */
-static void look_up(const char *record, int64_t row, int64_t first, int64_t end,
+static void look_up(const char *record, int64_t row, int64_t first, int64_t end, bool fp4,
                     const double *const tables[2], double *values) {
     uint16_t unit[AW_UNIT_BYTES / 2];
     memcpy(unit,
@@ -33,8 +33,9 @@ static void look_up(const char *record, int64_t row, int64_t first, int64_t end,
     double part[AW_UNIT_COLUMNS];
     double *all = end - first == AW_UNIT_COLUMNS ? values : part;
     for (int p = 0; p < 8; p++) {
+        const int nibbles = fp4 ? AW_FP4_NIBBLES(unit[p], 1) : unit[p];
         for (int i = 0; i < 4; i++) {
-            all[8 * i + p] = tables[i / 2][unit[p] >> 4 * i & 15];
+            all[8 * i + p] = tables[i / 2][nibbles >> 4 * i & 15];
         }
     }
     if (all == part) {
@@ -59,7 +60,7 @@ static void decode_int4(const aw_format *format, const aw_tensor *weight, const 
     for (int number = 0; number < 16; number++) {
         table[number] = (number - zero_point) * scale;
     }
-    look_up(record, row, first, end, (const double *const[]){table, table}, values);
+    look_up(record, row, first, end, false, (const double *const[]){table, table}, values);
 }
 
 static void decode_fp4(const aw_format *format, const aw_tensor *weight, const aw_tensor *scales,
@@ -85,7 +86,7 @@ static void decode_fp4(const aw_format *format, const aw_tensor *weight, const a
             tables[i][number] = numbers[number] * scale;
         }
     }
-    look_up(record, row, first, end, (const double *const[]){tables[0], tables[blocks - 1]},
+    look_up(record, row, first, end, true, (const double *const[]){tables[0], tables[blocks - 1]},
             values);
 }
 

@@ -14,10 +14,13 @@
  * The weight is (q - z) times the scale. So a shift and a mask give eight adjacent columns on a
  * CPU, or a register of a matrix instruction on a GPU, and the scales arrive with their weights.
  *
- * Packed FP4 has the same records, with E2M1 numbers. Its words are the scales of a row's blocks, a
- * byte each, in order. MXFP4's are E8M0. NVFP4's are unsigned E5M3 with a bias of 10, in which no
- * E4M3 value is subnormal; where that was 0 the numbers are too. An NVFP4 record ends with 16 bytes
- * that begin with its row tile's global scale, in fp32.
+ * Packed FP4 has the same records, with E2M1 numbers. The bits of each 16-bit value are shuffled,
+ * so that a shift and a mask put three of its numbers into a bf16's fields, and a product the
+ * fourth. Number i has its sign at bit 9, 12, 11 or 15, and the rest, from the lowest, at 0-2, 3-5,
+ * 13 14 10 or 6-8. Its words are the scales of a row's blocks, a byte each, in order. MXFP4's are
+ * E8M0. NVFP4's are unsigned E5M3 with a bias of 10, in which no E4M3 value is subnormal; where
+ * that was 0 the numbers are too. An NVFP4 record ends with 16 bytes that begin with its row tile's
+ * global scale, in fp32.
  *
  * Saved PyTorch programs hold these bytes, so another layout needs other codes in the operators. */
 #ifndef AW_CORE_LAYOUTS_H
@@ -60,6 +63,10 @@ enum {
 #define AW_FP4_RECORD_BYTES(dtype)                                                                 \
     ((dtype) == AW_NVFP4 ? AW_GLOBAL_SCALE_OFFSET + 16                                             \
                          : AW_RECORD_NUMBER_BYTES + AW_GROUP_WORD_BYTES)
+/* Undoes that shuffle in each 16 bits of x. `ones` has a 1 in each of them. */
+#define AW_FP4_NIBBLES(x, ones)                                                                    \
+    (((x)&0x8C07 * (ones)) | ((x) << 6 & 0x7000 * (ones)) | ((x) >> 6 & 0x0008 * (ones)) |         \
+     ((x) << 1 & 0x0070 * (ones)) | ((x) >> 5 & 0x0380 * (ones)))
 /* Of both. */
 #define AW_RECORD_BYTES(dtype)                                                                     \
     (AW_IS_FP4(dtype) ? AW_FP4_RECORD_BYTES(dtype) : AW_INT4_RECORD_BYTES(dtype))

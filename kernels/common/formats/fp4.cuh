@@ -19,6 +19,15 @@ __device__ inline float fp4_number(unsigned bits) {
     return float_of_bits<f16>(and_or(bits << 12, 0x8000U, bits << 9 & 0x0E00U));
 }
 
+__device__ inline unsigned fp4_nibbles(unsigned values) {
+    return AW_FP4_NIBBLES(values, 0x00010001U);
+}
+
+// Of a column within its unit.
+__device__ inline float fp4_number_at(const void *unit, unsigned column) {
+    return fp4_number(fp4_nibbles(value_at(unit, column)) >> column / 8 * 4);
+}
+
 // From the lowest byte.
 __device__ inline float block_scale(int dtype, unsigned bits) {
     return __uint_as_float(((bits & 0xFFU) << AW_SCALE_SHIFT(dtype)) + AW_SCALE_BASE(dtype));
@@ -48,8 +57,8 @@ struct Fp4Piece {
 
     __device__ static Fp4Piece load(const Quantised &matrix, int row, uint64_t piece) {
         const uint4 unit = load_16_bytes(Fp4Records::unit_of(matrix, row, piece / 2));
-        const unsigned shift = piece % 2 * 8;
-        return {make_uint4(unit.x >> shift, unit.y >> shift, unit.z >> shift, unit.w >> shift),
+        const auto own = [=](unsigned values) { return fp4_nibbles(values) >> piece % 2 * 8; };
+        return {make_uint4(own(unit.x), own(unit.y), own(unit.z), own(unit.w)),
                 scale_of(matrix, row, piece)};
     }
 

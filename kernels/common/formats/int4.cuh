@@ -27,7 +27,7 @@ __device__ inline float int4_number(unsigned bits, int shift, unsigned word) {
 
 // Of a column within its unit.
 __device__ inline float int4_number_at(const void *unit, unsigned column, unsigned word) {
-    return int4_number(bits_at(unit, column), 0, word);
+    return int4_number(value_at(unit, column) >> column / 8 * 4, 0, word);
 }
 
 struct Int4Piece {

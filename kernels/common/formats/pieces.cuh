@@ -25,8 +25,7 @@ struct LonePiece {
         }
         const uint64_t unit = column / AW_UNIT_COLUMNS;
         if (AW_IS_FP4(matrix.dtype)) {
-            return {fp4_number(
-                        bits_at(Fp4Records::unit_of(matrix, row, unit), column % AW_UNIT_COLUMNS)),
+            return {fp4_number_at(Fp4Records::unit_of(matrix, row, unit), column % AW_UNIT_COLUMNS),
                     Fp4Piece::scale_of(matrix, row, column / Fp4Piece::kColumns)};
         }
         const unsigned word = load_as<unsigned>(Int4Records::word_of(matrix, row, unit));

@@ -27,10 +27,9 @@ template <typename Layout> struct Records : Layout {
     }
 };
 
-// Its lowest four are the number of a column within its unit.
-__device__ inline unsigned bits_at(const void *unit, unsigned column) {
-    const unsigned value = load_as<uint16_t>(static_cast<const char *>(unit) + column % 8 * 2);
-    return value >> column / 8 * 4;
+// The 16 bits of a unit that hold a column's number.
+__device__ inline unsigned value_at(const void *unit, unsigned column) {
+    return load_as<uint16_t>(static_cast<const char *>(unit) + column % 8 * 2);
 }
 
 } // namespace aw

@@ -6,14 +6,17 @@
 #include "common/args.h"
 #include "core/layouts.h"
 
-/* An entry point for each loader and type, in the order of aw_loader. FP4 has none for fp16, whose
- * range is too small for a number times its block's scale. */
+/* An entry point for each loader and type, in the order of aw_hopper_entry. FP4 has none for fp16,
+ * whose range is too small for a number times its block's scale. */
 #define AW_PER_FORMAT(X, module, name)                                                             \
     AW_PER_HALF_TYPE(X, module, name)                                                              \
     AW_PER_HALF_TYPE(X, module, name##_fp8)                                                        \
+    AW_PER_HALF_TYPE(X, module, name##_int8)                                                       \
     AW_PER_HALF_TYPE(X, module, name##_int4) X(module, name##_fp4_bf16)
 
-#define AW_HOPPER_FORMATS (1U << AW_F8_E4M3 | AW_INT4_FORMATS | AW_FP4_FORMATS)
+/* One scale must serve a row of bytes for 128 columns. */
+#define AW_HOPPER_FORMATS                                                                          \
+    (AW_FP8_FORMATS | 1U << AW_INT8_CHANNEL | 1U << AW_INT8_G128 | AW_INT4_FORMATS | AW_FP4_FORMATS)
 
 /* A chunk is 64 elements along K: the 128 bytes that one swizzle spans. Quantised weights come
  * 128 columns at a time. */
@@ -29,7 +32,8 @@ typedef struct aw_tma {
     uint64_t opaque[16];
 } __attribute__((aligned(64))) aw_tma;
 
-/* Matrices of weights. A map of FP8 counts pairs of them, and a packed one words and row tiles. */
+/* Matrices of weights. A map of FP8 or int8 counts pairs of them, and a packed one words and row
+ * tiles. */
 typedef struct aw_weight_source {
     aw_tma map;
     aw_scales scales;

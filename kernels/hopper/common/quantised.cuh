@@ -10,7 +10,11 @@
 
 namespace aw {
 
-enum Format { kPlain, kFp8, kInt4, kFp4 };
+enum Format { kPlain, kFp8, kInt8, kInt4, kFp4 };
+
+__host__ __device__ constexpr bool is_bytes(Format format) {
+    return format == kFp8 || format == kInt8;
+}
 
 __host__ __device__ constexpr bool is_packed(Format format) {
     return format == kInt4 || format == kFp4;
@@ -20,14 +24,19 @@ __device__ inline uint32_t component(const uint4 &words, int i) {
     return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
 
+// Unlike a shift, this costs no instruction.
+__device__ inline uint16_t half_of(uint32_t word, int half) {
+    uint16_t low, high;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+    return half == 0 ? low : high;
+}
+
 // The two FP8 numbers in one half of `bytes`. The way through fp16 keeps a NaN.
-template <typename T> __device__ inline uint32_t widen_fp8(uint32_t bytes, int half = 0);
+template <typename T> __device__ inline uint32_t widen_fp8(uint32_t bytes, int half);
 
 template <> __device__ inline uint32_t widen_fp8<f16>(uint32_t bytes, int half) {
-    uint16_t low, high; // unlike a shift, this costs no instruction
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(bytes));
     uint32_t pair;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(half == 0 ? low : high));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(half_of(bytes, half)));
     return pair;
 }
 
@@ -39,77 +48,95 @@ template <> __device__ inline uint32_t widen_fp8<bf16>(uint32_t bytes, int half)
     return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
-__device__ inline StoredScale load_block_scale(const aw_scales &scales, int matrix, int row,
-                                               int block) {
-    const int64_t at = matrix * scales.batch_stride + block * scales.column_stride +
-                       unsigned(scales.first_row + row) / AW_FP8_BLOCK * scales.row_stride;
-    return StoredScale::load(scales.data + (at << (scales.dtype == AW_F32 ? 2 : 1)), scales.dtype);
+// In both halves, the power of two at which the type's last bit counts ones.
+template <typename T> constexpr uint32_t kUnits = std::is_same_v<T, bf16> ? 0x43004300 : 0x64006400;
+
+// The same for int8, whose top bit counts -128.
+template <typename T> __device__ inline uint32_t widen_int8(uint32_t bytes, int half) {
+    const uint32_t spread = __byte_perm(bytes, 0, half == 0 ? 0x4140 : 0x4342);
+    return subtract_pairs<T>(and_or(spread, 0x007F007F, kUnits<T>),
+                             and_or(spread, 0x00800080, kUnits<T>));
 }
+
+template <typename T, Format kFormat>
+__device__ inline uint32_t widen_bytes(uint32_t bytes, int half = 0) {
+    return kFormat == kFp8 ? widen_fp8<T>(bytes, half) : widen_int8<T>(bytes, half);
+}
+
+// The scales of a row of bytes, one for each 128 columns.
+struct RowScales {
+    const char *at;
+    int64_t step;
+    int dtype;
+
+    __device__ static RowScales from(const aw_scales &scales, int matrix, int row, int chunk) {
+        const int shift = scales.dtype == AW_F32 ? 2 : 1;
+        const int64_t first =
+            matrix * scales.batch_stride + chunk * scales.column_stride +
+            (unsigned(scales.first_row + row) >> scales.row_shift) * scales.row_stride;
+        return {scales.data + (first << shift), scales.column_stride << shift, scales.dtype};
+    }
+
+    __device__ StoredScale next() {
+        const StoredScale scale = StoredScale::load(at, dtype);
+        at += step;
+        return scale;
+    }
+};
 
 // One row's group of int4 weights.
 template <typename T> class Int4Group {
   public:
     __device__ explicit Int4Group(uint32_t word)
-        : word_(word), zeros_(__byte_perm(word, kUnits, 0x5050)) {}
+        : word_(word), zeros_(__byte_perm(word, kUnits<T>, 0x5050)) {}
 
     __device__ float scale() const { return int4_scale(word_); }
 
     // q - z for the lowest four bits of each half.
     __device__ uint32_t pair(uint32_t numbers) const {
-        uint32_t pair = and_or(numbers, 0x000F000F, kUnits);
-        if constexpr (kIsBf16) {
-            asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(zeros_));
-        } else {
-            asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(zeros_));
-        }
-        return pair;
+        return subtract_pairs<T>(and_or(numbers, 0x000F000F, kUnits<T>), zeros_);
     }
 
   private:
-    static constexpr bool kIsBf16 = std::is_same_v<T, bf16>;
-    // In both halves, the power of two at which the type's last bit counts ones.
-    static constexpr uint32_t kUnits = kIsBf16 ? 0x43004300 : 0x64006400;
-
     uint32_t word_, zeros_;
 };
 
 // FP4 weights as bf16, each with its block's scale. Moved into a bf16's fields, an E2M1 number
 // comes out 2^126 times too small. The scale makes up for 2^110 of that, and the sum's for the
 // rest.
-class Fp4Blocks {
-  public:
-    __device__ explicit Fp4Blocks(int dtype)
-        : nv_(dtype == AW_NVFP4), step_(1U << (AW_SCALE_SHIFT(dtype) - 16)),
-          base_(((AW_SCALE_BASE(dtype) >> 16) + ((254U - AW_MXFP4_MOST_SCALE) << 7)) *
-                0x00010001U) {}
+template <int kDtype> struct Fp4Blocks {
+    static constexpr int kRecordBytes = AW_FP4_RECORD_BYTES(kDtype);
+    static constexpr int kColumns = AW_BLOCK_COLUMNS(kDtype);
 
-    // Of a row's words, the one for the second 64 columns.
-    __device__ int second_word() const { return nv_; }
-
-    // For the 16 columns from 16 k on, given the word of their 64.
-    __device__ uint32_t factors(uint32_t word, unsigned k) const {
-        return __byte_perm(word, 0, 0x4040 + 0x0101 * (nv_ ? k % 4 : k / 2)) * step_ + base_;
+    // For the scales in the low byte of each half.
+    __device__ static uint32_t factors(uint32_t scales) {
+        constexpr uint32_t kBase =
+            (AW_SCALE_BASE(kDtype) >> 16) + ((254U - AW_MXFP4_MOST_SCALE) << 7);
+        return (scales << (AW_SCALE_SHIFT(kDtype) - 16)) + kBase * 0x00010001U;
     }
 
-    // The numbers at one of the four places of each half. The product copies each to where its sign
-    // belongs, and to where its other bits do.
-    __device__ static uint32_t pair(uint32_t numbers, int place, uint32_t factors) {
-        const int shift = place % 2 * 4;
-        uint32_t pair =
-            (numbers >> place / 2 * 8 & 0x000F000FU << shift) * (0x1040U >> shift) & 0x81C081C0U;
-        asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+    // The numbers at one of the four places of each half, times one half of `factors`.
+    __device__ static uint32_t pair(uint32_t numbers, int place, uint32_t factors, int half) {
+        const uint32_t moved = place == 2 ? (numbers >> 10 & 0x001B001BU) * 0x4108U
+                                          : numbers << (place == 3 ? 0 : 6 - 3 * place);
+        uint32_t pair = moved & 0x81C081C0U;
+        asm("{ .reg .b32 both; mov.b32 both, {%1, %1}; mul.rn.bf16x2 %0, %0, both; }"
+            : "+r"(pair)
+            : "h"(half_of(factors, half)));
         return pair;
     }
 
-    __device__ float scale(const char *record) const {
+    // Of a whole sum.
+    __device__ static float scale(const char *record) {
         constexpr float kRest = 1U << (126 - (254 - AW_MXFP4_MOST_SCALE));
-        return nv_ ? kRest * load_as<float>(record + AW_GLOBAL_SCALE_OFFSET) : kRest;
+        return kDtype == AW_NVFP4 ? kRest * load_as<float>(record + AW_GLOBAL_SCALE_OFFSET) : kRest;
     }
-
-  private:
-    bool nv_;
-    uint32_t step_, base_;
 };
+
+// Calls work(Fp4Blocks<dtype>).
+template <typename Work> __device__ __forceinline__ void with_blocks(int dtype, Work work) {
+    dtype == AW_NVFP4 ? work(Fp4Blocks<AW_NVFP4>()) : work(Fp4Blocks<AW_MXFP4>());
+}
 
 template <int kCount> using Count = std::integral_constant<int, kCount>;
 
@@ -148,7 +175,7 @@ __device__ inline void load_box(void *to, const aw_tma &map, int dtype, int matr
         tma_load_3d(to, &map, column / AW_RECORD_COLUMNS * (row_tile_bytes<kFormat>(dtype) / 4),
                     row / AW_ROW_TILE, matrix, landed, policy);
     } else {
-        tma_load_3d(to, &map, kFormat == kFp8 ? column / 2 : column, row, matrix, landed, policy);
+        tma_load_3d(to, &map, is_bytes(kFormat) ? column / 2 : column, row, matrix, landed, policy);
     }
 }
 

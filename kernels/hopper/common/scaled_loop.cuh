@@ -12,25 +12,32 @@ namespace aw {
 // Where a warp's operands lie in stage 0.
 struct ScaledOperands {
     const char *weights;
-    const float *scales; // FP8: one for each row tile
     uint64_t inputs;
     int input_chunk_bytes;
-    int stage_bytes, stage_scales;
+    int stage_bytes;
     int dtype;
     // Half h of the warp's 16 rows in block b is this row tile: first + b block_step + h half_step.
     int first_row_tile, block_step, half_step;
+    RowScales scales; // of bytes
 
     __device__ int row_tile(int block, int half) const {
         return first_row_tile + block * block_step + half * half_step;
     }
+
+    // Each lane fetches the scales of row lane / 4 of this row tile.
+    __device__ int scaled_row_tile() const {
+        return row_tile(lane_index() / 2 % 2, lane_index() % 2);
+    }
 };
 
 // A warp's 16 rows of a stage. Group g of them gives fragment(k), for each step k of 16 in it.
-template <typename T, Format kFormat, int kGroups> class Rows;
+template <typename T, Format kFormat, int kGroups> class Rows {
+    static_assert(is_bytes(kFormat), "the others follow");
 
-template <typename T> class Rows<T, kFp8, 1> {
   public:
-    __device__ void open(const ScaledOperands &from, int stage, int block) {
+    __device__ void open(const ScaledOperands &from, int stage, int block, StoredScale scale) {
+        scale_ = scale;
+        block_ = block;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int row_tile = from.row_tile(block, half);
@@ -42,28 +49,30 @@ template <typename T> class Rows<T, kFp8, 1> {
             for (int i = 0; i < kPairs; ++i) {
                 pairs_[half][i] = load_shared_16((own ^ i / 2 * 16) + i % 2 * 8);
             }
-            // Read by the lane that frees the stage, since race checkers follow only that one.
-            const float *scale = from.scales + stage * from.stage_scales + row_tile;
-            scales_[half] = lane_index() == 0 ? *scale : 0.0F;
         }
     }
 
-    __device__ float scale(int, int half) const { return __shfl_sync(~0U, scales_[half], 0); }
+    __device__ float scale(int, int half) const {
+        return __shfl_sync(~0U, scale_.value(), 2 * block_ + half, 4);
+    }
 
     __device__ uint4 fragment(int, int k) const {
-        const auto pair = [&](int half, int i) { return widen_fp8<T>(pairs_[half][2 * k + i]); };
+        const auto pair = [&](int half, int i) {
+            return widen_bytes<T, kFormat>(pairs_[half][2 * k + i]);
+        };
         return {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
     }
 
   private:
     static constexpr int kPairs = AW_RECORD_COLUMNS / 8;
     uint32_t pairs_[2][kPairs]; // all read at once, into the registers that their fragments take
-    float scales_[2];
+    StoredScale scale_;
+    int block_;
 };
 
 template <typename T, int kGroups> class Rows<T, kInt4, kGroups> {
   public:
-    __device__ void open(const ScaledOperands &from, int stage, int block) {
+    __device__ void open(const ScaledOperands &from, int stage, int block, StoredScale) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const char *record = from.weights + stage * from.stage_bytes +
@@ -94,49 +103,56 @@ template <typename T, int kGroups> class Rows<T, kInt4, kGroups> {
     uint32_t words_[kGroups][2];
 };
 
-template <> class Rows<bf16, kFp4, 1> {
+// FP4's fragments hold their blocks' scales, so its only other scale is the whole sum's.
+template <typename Blocks> class Fp4Rows {
   public:
+    __device__ static const char *record(const ScaledOperands &from, int stage, int block,
+                                         int half) {
+        return from.weights + stage * from.stage_bytes +
+               from.row_tile(block, half) * Blocks::kRecordBytes;
+    }
+
     __device__ void open(const ScaledOperands &from, int stage, int block) {
-        blocks_ = Fp4Blocks(from.dtype);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const char *record = from.weights + stage * from.stage_bytes +
-                                 from.row_tile(block, half) * AW_FP4_RECORD_BYTES(from.dtype);
-            units_[half] = ldmatrix_x4(record + AW_UNIT_OFFSET(lane_index() % 8, lane_index() / 8));
+            const char *own = record(from, stage, block, half);
+            units_[half] = ldmatrix_x4(own + AW_UNIT_OFFSET(lane_index() % 8, lane_index() / 8));
 #pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                words_[i][half] = load_as<uint32_t>(
-                    record + AW_WORD_OFFSET(lane_index() / 4, i * blocks_.second_word()));
+            for (int i = 0; i < kWords; ++i) {
+                const uint32_t word = load_as<uint32_t>(own + AW_WORD_OFFSET(lane_index() / 4, i));
+                factors_[half][2 * i] = Blocks::factors(__byte_perm(word, 0, 0x4140));
+                factors_[half][2 * i + 1] = Blocks::factors(__byte_perm(word, 0, 0x4342));
             }
-            scales_[half] = blocks_.scale(record);
         }
     }
 
-    __device__ float scale(int, int half) const { return scales_[half]; }
-
     __device__ uint4 fragment(int, int k) const {
+        const int block = 16 * k / Blocks::kColumns;
         const auto pair = [&](int half, int i) {
-            return Fp4Blocks::pair(component(units_[half], k / 2), k % 2 * 2 + i,
-                                   blocks_.factors(words_[k / 4][half], k));
+            return Blocks::pair(component(units_[half], k / 2), k % 2 * 2 + i,
+                                factors_[half][block / 2], block % 2);
         };
         return {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
     }
 
   private:
-    Fp4Blocks blocks_{AW_MXFP4};
+    static constexpr int kWords = AW_RECORD_COLUMNS / Blocks::kColumns / 4;
     uint4 units_[2];
-    uint32_t words_[2][2];
-    float scales_[2];
+    uint32_t factors_[2][2 * kWords];
 };
 
-// Adds one group of kBlocks blocks, which wait for their products together. kBatch fragments are
-// unpacked at a time.
+// Step k of 16 in a stage.
+__device__ inline uint64_t inputs_at(uint64_t inputs, int k, int chunk_bytes) {
+    return advanced(inputs, k / 4 * (chunk_bytes >> 4) + k % 4 * 2);
+}
+
+// Starts the products of one group of kBlocks blocks. kBatch fragments are unpacked at a time.
 template <typename T, int kMmaN, int kGroups, int kBlocks, int kBatch, int kSums,
           typename BlockRows>
-__device__ __forceinline__ void add_group(float (*sums)[kSums], const BlockRows *rows, int group,
-                                          uint64_t inputs, int input_chunk_bytes) {
+__device__ __forceinline__ void start_group(float (*products)[kSums], const BlockRows *rows,
+                                            int group, uint64_t inputs, int input_chunk_bytes,
+                                            bool accumulate) {
     constexpr int kSteps = AW_RECORD_COLUMNS / 16 / kGroups;
-    float products[kBlocks][kMmaN / 2];
 #pragma unroll
     for (int first = group * kSteps; first < (group + 1) * kSteps; first += kBatch) {
 #pragma unroll
@@ -151,12 +167,22 @@ __device__ __forceinline__ void add_group(float (*sums)[kSums], const BlockRows 
 #pragma unroll
             for (int k = first; k < first + kBatch; ++k) {
                 Wgmma<T, kMmaN>::add(products[b], fragments[k - first],
-                                     advanced(inputs, k / 4 * (input_chunk_bytes >> 4) + k % 4 * 2),
-                                     k > group * kSteps);
+                                     inputs_at(inputs, k, input_chunk_bytes),
+                                     accumulate || k > group * kSteps);
             }
             wgmma_commit();
         }
     }
+}
+
+// Adds one group of kBlocks blocks, which wait for their products together.
+template <typename T, int kMmaN, int kGroups, int kBlocks, int kBatch, int kSums,
+          typename BlockRows>
+__device__ __forceinline__ void add_group(float (*sums)[kSums], const BlockRows *rows, int group,
+                                          uint64_t inputs, int input_chunk_bytes) {
+    float products[kBlocks][kMmaN / 2];
+    start_group<T, kMmaN, kGroups, kBlocks, kBatch>(products, rows, group, inputs,
+                                                    input_chunk_bytes, false);
     wgmma_wait<0>();
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
@@ -169,30 +195,121 @@ __device__ __forceinline__ void add_group(float (*sums)[kSums], const BlockRows 
     }
 }
 
+// Short groups of many tokens would leave the tensor cores idle while their sums are scaled. So the
+// tokens are halved, and each half is scaled while the other is multiplied.
+template <typename T, int kMmaN, int kGroups, int kBlocks, int kSums>
+__device__ __forceinline__ void add_in_halves(float (&sums)[kBlocks][kSums],
+                                              const ScaledOperands &from, int stage,
+                                              uint64_t inputs) {
+    constexpr int kSteps = AW_RECORD_COLUMNS / 16 / kGroups;
+    constexpr int kHalfSums = kMmaN / 4;
+    Rows<T, kInt4, kGroups> rows[kBlocks];
+    float products[2][kHalfSums];
+    const auto scale = [&](int turn, int half) {
+        const int b = turn / kGroups;
+#pragma unroll
+        for (int i = 0; i < kHalfSums; ++i) {
+            float &sum = sums[b][half * kHalfSums + i];
+            pin(products[half][i]);
+            sum = fmaf(products[half][i], rows[b].scale(turn % kGroups, i / 2 % 2), sum);
+        }
+    };
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+        rows[b].open(from, stage, b, {});
+    }
+#pragma unroll
+    for (int turn = 0; turn < kBlocks * kGroups; ++turn) {
+        const int first = turn % kGroups * kSteps;
+        uint4 fragments[kSteps];
+#pragma unroll
+        for (int k = 0; k < kSteps; ++k) {
+            fragments[k] = rows[turn / kGroups].fragment(turn % kGroups, first + k);
+            pin(fragments[k]);
+        }
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            if (turn > 0) {
+                wgmma_wait<1>();
+                scale(turn - 1, half);
+            }
+            const uint64_t own = advanced(inputs, half * kMmaN / 2 * AW_CHUNK_BYTES >> 4);
+            wgmma_fence();
+#pragma unroll
+            for (int k = 0; k < kSteps; ++k) {
+                Wgmma<T, kMmaN / 2>::add(products[half], fragments[k],
+                                         inputs_at(own, first + k, from.input_chunk_bytes), k > 0);
+            }
+            wgmma_commit();
+        }
+    }
+    wgmma_wait<1>();
+    scale(kBlocks * kGroups - 1, 0);
+    wgmma_wait<0>();
+    scale(kBlocks * kGroups - 1, 1);
+}
+
+template <typename Blocks, int kMmaN, int kBlocks, int kSums, typename Pipeline>
+__device__ __forceinline__ void fp4_loop_exactly(float (&sums)[kBlocks][kSums],
+                                                 const ScaledOperands &from, int k_tiles,
+                                                 const Pipeline &pipeline, PipelineState &state) {
+    float scales[kBlocks][2];
+#pragma unroll 1
+    do {
+        pipeline.consumer_wait(state);
+        Fp4Rows<Blocks> rows[kBlocks];
+#pragma unroll
+        for (int b = 0; b < kBlocks; ++b) {
+            rows[b].open(from, state.index, b);
+            scales[b][0] = Blocks::scale(rows[b].record(from, state.index, b, 0));
+            scales[b][1] = Blocks::scale(rows[b].record(from, state.index, b, 1));
+        }
+        start_group<bf16, kMmaN, 1, kBlocks, 2>(
+            sums, rows, 0, advanced(from.inputs, state.index * (from.stage_bytes >> 4)),
+            from.input_chunk_bytes, true);
+        wgmma_wait<0>();
+        __syncwarp();
+        pipeline.consumer_release(state.index);
+        state.advance();
+    } while (--k_tiles > 0);
+#pragma unroll
+    for (int i = 0; i < kBlocks * kMmaN / 2; ++i) {
+        float &sum = sums[i / (kMmaN / 2)][i % (kMmaN / 2)];
+        pin(sum);
+        sum *= scales[i / (kMmaN / 2)][i / 2 % 2];
+    }
+}
+
 template <typename T, Format kFormat, int kGroups, int kMmaN, int kBlocks, int kSums,
           typename Pipeline>
 __device__ __forceinline__ void
 scaled_loop_exactly(float (&sums)[kBlocks][kSums], const ScaledOperands &from, int k_tiles,
                     const Pipeline &pipeline, PipelineState &state) {
     constexpr int kTogether = kSums <= 16 ? kBlocks : 1; // as registers allow
-    // FP8 is slow to unpack, and at a middling kMmaN does best all at once while the other
+    // Bytes are slow to unpack, and at a middling kMmaN do best all at once while the other
     // warpgroup multiplies.
-    constexpr int kBatch = kFormat == kFp8 && kMmaN >= 64 && kMmaN <= 128 ? 8 : 2;
+    constexpr int kBatch = is_bytes(kFormat) && kMmaN >= 64 && kMmaN <= 128 ? 8 : 2;
+    RowScales scales = from.scales;
 #pragma unroll 1
     do {
+        const StoredScale scale = is_bytes(kFormat) ? scales.next() : StoredScale();
         pipeline.consumer_wait(state);
         const uint64_t inputs = advanced(from.inputs, state.index * (from.stage_bytes >> 4));
+        if constexpr (kGroups > 1 && kMmaN >= 64) {
+            add_in_halves<T, kMmaN, kGroups>(sums, from, state.index, inputs);
+        } else {
 #pragma unroll
-        for (int first = 0; first < kBlocks; first += kTogether) {
-            Rows<T, kFormat, kGroups> rows[kTogether];
+            for (int first = 0; first < kBlocks; first += kTogether) {
+                Rows<T, kFormat, kGroups> rows[kTogether];
 #pragma unroll
-            for (int b = 0; b < kTogether; ++b) {
-                rows[b].open(from, state.index, first + b);
-            }
+                for (int b = 0; b < kTogether; ++b) {
+                    rows[b].open(from, state.index, first + b, scale);
+                }
 #pragma unroll
-            for (int group = 0; group < kGroups; ++group) {
-                add_group<T, kMmaN, kGroups, kTogether, kBatch>(sums + first, rows, group, inputs,
-                                                                from.input_chunk_bytes);
+                for (int group = 0; group < kGroups; ++group) {
+                    add_group<T, kMmaN, kGroups, kTogether, kBatch>(sums + first, rows, group,
+                                                                    inputs, from.input_chunk_bytes);
+                }
             }
         }
         __syncwarp();
@@ -207,7 +324,7 @@ __device__ __forceinline__ void scaled_loop(float (&sums)[kBlocks][kSums],
                                             const ScaledOperands &from, int m, int k_tiles,
                                             const Pipeline &pipeline, PipelineState &state) {
     if constexpr (kMmaN < 2 * kSums) {
-        constexpr int kNext = kFormat == kFp8 && kBlocks == 2 ? kMmaN + 16 : kMmaN / 32 * 32 + 32;
+        constexpr int kNext = is_bytes(kFormat) && kBlocks == 2 ? kMmaN + 16 : kMmaN / 32 * 32 + 32;
         constexpr int kWider = kNext < 2 * kSums ? kNext : 2 * kSums;
         if (m > kMmaN) {
             scaled_loop<T, kFormat, kWider>(sums, from, m, k_tiles, pipeline, state);
@@ -218,11 +335,18 @@ __device__ __forceinline__ void scaled_loop(float (&sums)[kBlocks][kSums],
     for (int i = 0; i < kBlocks * kSums; ++i) {
         sums[i / kSums][i % kSums] = 0.0F;
     }
-    with_groups<kFormat>(
-        from.dtype, [&](auto groups) __attribute__((always_inline)) {
-            scaled_loop_exactly<T, kFormat, groups.value, kMmaN>(sums, from, k_tiles, pipeline,
-                                                                 state);
-        });
+    if constexpr (kFormat == kFp4) {
+        with_blocks(
+            from.dtype, [&](auto blocks) __attribute__((always_inline)) {
+                fp4_loop_exactly<decltype(blocks), kMmaN>(sums, from, k_tiles, pipeline, state);
+            });
+    } else {
+        with_groups<kFormat>(
+            from.dtype, [&](auto groups) __attribute__((always_inline)) {
+                scaled_loop_exactly<T, kFormat, groups.value, kMmaN>(sums, from, k_tiles, pipeline,
+                                                                     state);
+            });
+    }
 }
 
 } // namespace aw

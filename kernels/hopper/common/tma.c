@@ -20,9 +20,8 @@ const char *aw_hopper_weights_refusal(aw_weight weights) {
                    ? NULL
                    : "a matrix of weights is too large";
     }
-    if (view.dtype == AW_F8_E4M3 &&
-        (weights.columns % 2 != 0 || view.scales.first_row % AW_ROW_TILE != 0)) {
-        return "FP8 weights have an odd K, or their blocks do not begin at a multiple of 8 rows";
+    if (AW_IS_BYTES(view.dtype) && weights.columns % 2 != 0) {
+        return "FP8 or int8 weights have an odd K";
     }
     return aw_suits_tma(view, weights.rows)
                ? NULL
@@ -30,7 +29,10 @@ const char *aw_hopper_weights_refusal(aw_weight weights) {
 }
 
 aw_entry aw_hopper_entry(aw_entry bf16, aw_dtype weights, aw_dtype inputs) {
-    return aw_typed_entry((aw_entry)(bf16 + 2 * aw_loader_of(weights)), inputs);
+    /* int8 has FP8's costs and tiles, but entry points of its own. */
+    const int place =
+        (int)aw_loader_of(weights) + (weights == AW_INT8_CHANNEL || AW_IS_PACKED(weights));
+    return aw_typed_entry((aw_entry)(bf16 + 2 * place), inputs);
 }
 
 static bool suits_tma(const aw_weight *weight) {

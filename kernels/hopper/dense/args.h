@@ -12,8 +12,7 @@ enum {
     AW_BOX_BYTES = 64 * AW_CHUNK_BYTES,
     AW_DENSE_STORE_ROWS = 16, /* in a box of y */
     AW_DENSE_MAX_STAGES = 16,
-    AW_SCALED_DENSE_TILE_M = 160, /* these two hold for quantised weights */
-    AW_SCALED_DENSE_STAGES = 12,
+    AW_SCALED_DENSE_TILE_M = 160, /* with quantised weights */
     /* All but two boxes for each consumer's results, and the barriers. */
     AW_DENSE_PIPELINE_BYTES = AW_HOPPER_SHARED_BYTES - 2 * AW_DENSE_CONSUMERS * AW_BOX_BYTES - 1024
 };

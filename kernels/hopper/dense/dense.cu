@@ -8,7 +8,7 @@
 //
 //   warps 0, 1    producers: each fetches a box of weights by TMA
 //   warps 2, 3    producers of the inputs; one warp would issue all these too slowly for a small
-//                 tile. Beside quantised weights they are K-major, and warp 3 fetches FP8's scales
+//                 tile. Beside quantised weights they are K-major
 //   consumers     run the main loop, and then the epilogue while the next tile's stages fill
 //
 // A cluster has one of two uses. The blocks of a pair take adjacent tiles along N, and each
@@ -28,7 +28,6 @@ struct DenseShared {
     char stages[AW_DENSE_PIPELINE_BYTES];
     char results[AW_DENSE_CONSUMERS][2 * AW_BOX_BYTES];
     Barrier full[AW_DENSE_MAX_STAGES], empty[AW_DENSE_MAX_STAGES];
-    float scales[AW_SCALED_DENSE_STAGES][AW_DENSE_CONSUMERS * kBoxRowTiles];
 };
 static_assert(AW_DENSE_PIPELINE_BYTES % kGroupBytes == 0, "the swizzle needs aligned boxes");
 static_assert(sizeof(DenseShared) <= AW_HOPPER_SHARED_BYTES, "the pipeline is too large");
@@ -74,7 +73,7 @@ template <typename T, Format kFormat> struct Dense {
 
     __device__ void set_up() const {
         if (threadIdx.x < args.stages) {
-            shared.full[threadIdx.x].init(kFormat == kFp8 ? 1 + kLanes : 1);
+            shared.full[threadIdx.x].init(1);
             shared.empty[threadIdx.x].init(args.consumers * kWarpgroup / kLanes << args.paired);
             fence_proxy_async();
         }
@@ -182,29 +181,6 @@ template <typename T, Format kFormat> struct Dense {
         }
     }
 
-    __device__ void produce_scales() const {
-        if (!args.constant_weights) {
-            pdl_wait();
-        }
-        const int row_tile = lane_index() % (AW_DENSE_CONSUMERS * kBoxRowTiles);
-        PipelineState state = {args.stages};
-#pragma unroll 1
-        for (int index = cluster_index(); index < args.tiles; index += cluster_count()) {
-            const WorkTile tile = find(index);
-            const int row = min(tile.first_n + row_tile * AW_ROW_TILE, args.n - 1);
-#pragma unroll 1
-            for (int k_tile = 0; k_tile < k_tiles(); ++k_tile, state.advance()) {
-                const StoredScale scale =
-                    load_block_scale(args.scales, tile.matrix, row, first_k_tile() + k_tile);
-                shared.empty[state.index].wait(state.phase ^ 1);
-                if (row_tile == lane_index()) {
-                    shared.scales[state.index][row_tile] = scale.value();
-                }
-                shared.full[state.index].arrive();
-            }
-        }
-    }
-
     // ---- Consumers ----
 
     static constexpr bool kOverlap = true;
@@ -229,21 +205,28 @@ template <typename T, Format kFormat> struct Dense {
         }
     }
 
-    __device__ __forceinline__ void sum(Sums &sums, int consumer, int m,
+    __device__ RowScales scales_of(const WorkTile &tile, int row_tile) const {
+        const int row = tile.first_n + row_tile * AW_ROW_TILE + lane_index() / 4;
+        return RowScales::from(args.scales, tile.matrix, min(row, args.n - 1), first_k_tile());
+    }
+
+    __device__ __forceinline__ void sum(Sums &sums, int consumer, const WorkTile &tile,
                                         PipelineState &state) const {
+        const int m = tile.m;
         const uint32_t stages = shared_address(shared.stages);
         const uint64_t inputs = matrix_descriptor(stages + args.weight_bytes, kGroupBytes);
         if constexpr (kScaled) {
-            const ScaledOperands from = {shared.stages,
-                                         shared.scales[0],
-                                         inputs,
-                                         input_bytes(),
-                                         stage_bytes(),
-                                         AW_DENSE_CONSUMERS * kBoxRowTiles,
-                                         args.weight_dtype,
-                                         consumer * kBoxRowTiles + 2 * warp_in_group(),
-                                         0,
-                                         1};
+            ScaledOperands from = {shared.stages,
+                                   inputs,
+                                   input_bytes(),
+                                   stage_bytes(),
+                                   args.weight_dtype,
+                                   consumer * kBoxRowTiles + 2 * warp_in_group(),
+                                   0,
+                                   1};
+            if constexpr (is_bytes(kFormat)) {
+                from.scales = scales_of(tile, from.scaled_row_tile() % kBoxRowTiles);
+            }
             scaled_loop<T, kFormat>(sums, from, m, k_tiles(), *this, state);
         } else {
             const Operands<1> from = {
@@ -265,10 +248,13 @@ template <typename T, Format kFormat> struct Dense {
             WorkTile tile = find(index);
             tile.first_n += 64 * consumer;
             if (index == cluster_index()) {
+                if (is_bytes(kFormat)) {
+                    prefetch_line(scales_of(tile, 2 * warp_in_group() + lane_index() % 2).at);
+                }
                 pdl_wait();
                 pdl_launch_dependents();
             }
-            sum(sums, consumer, tile.m, state);
+            sum(sums, consumer, tile, state);
             if (args.tma_store) {
                 epilogue.store(sums[0], tile);
                 continue;
@@ -294,8 +280,7 @@ template <typename T, Format kFormat> struct Dense {
         const int consumer = uniform(threadIdx.x / kWarpgroup) - 1;
         if (consumer < 0) {
             shrink_registers<56>();
-            const int warp = uniform(warp_index());
-            kFormat == kFp8 &&warp == 3 ? block.produce_scales() : block.produce(warp);
+            block.produce(uniform(warp_index()));
         } else {
             grow_registers<224>();
             if (consumer < args.consumers) {
@@ -316,5 +301,6 @@ template <typename T, Format kFormat> struct Dense {
 constexpr int kDenseThreads = (AW_DENSE_CONSUMERS + 1) * aw::kWarpgroup;
 AW_FOR_TYPES(AW_DENSE_ENTRY, dense, kPlain, kDenseThreads)
 AW_FOR_TYPES(AW_DENSE_ENTRY, dense_fp8, kFp8, kDenseThreads)
+AW_FOR_TYPES(AW_DENSE_ENTRY, dense_int8, kInt8, kDenseThreads)
 AW_FOR_TYPES(AW_DENSE_ENTRY, dense_int4, kInt4, kDenseThreads)
 AW_FOR_FP4(AW_DENSE_ENTRY, dense, kDenseThreads)

@@ -17,8 +17,8 @@ enum {
     AW_WIDE_TILE_M = 176,
     AW_SCALED_CONSUMERS = 2, /* quantised weights need registers for a second set of sums */
     AW_SCALED_NARROW_TILE_M = 32,
-    AW_FP8_WIDE_TILE_M = 112,
-    AW_INT4_WIDE_TILE_M = 96,
+    AW_BYTE_WIDE_TILE_M = 112,
+    AW_PACKED_WIDE_TILE_M = 96,
     AW_STRIP_N = 256,  /* of one token: what a warp sums with 16 bytes a lane */
     AW_WARP_STRIPS = 4 /* that a warp sums at a time */
 };

@@ -53,7 +53,6 @@ struct Grouped {
     struct Shared {
         Stage stages[kStages];
         Transposer transposers[kConsumerWarps][2];
-        float scales[kStages][kFormat == kFp8 ? 2 * kBoxRowTiles : 1];
         Job jobs[kPostedJobs];
         int places[kPostedJobs][kTileM]; // of a tile's rows: in x for gate-up, in outputs for down
         Barrier stage_full[kStages], stage_empty[kStages];
@@ -72,7 +71,7 @@ struct Grouped {
     __device__ void set_up() {
         if (threadIdx.x == 0) {
             for (int i = 0; i < kStages; ++i) {
-                shared.stage_full[i].init(kProducers + 1 + (kFormat == kFp8 ? kLanes : 0));
+                shared.stage_full[i].init(kProducers + 1);
                 shared.stage_empty[i].init(kConsumerWarps);
             }
             for (int i = 0; i < kPostedJobs; ++i) {
@@ -198,14 +197,16 @@ struct Grouped {
                 max(0, ceil_div(job.end_n - job.first_n, step) * ceil_div(k, kTileK) - kStages);
 
             for (int n = job.first_n; n < job.end_n; n += step) {
+                // The consumers fetch the scales, and would wait for a tile's first.
+                if (is_bytes(kFormat) && producer >= kLanes) {
+                    prefetch_line(scales_of(job, n, lane_index(), 0).at);
+                }
                 for (int first_k = 0; first_k < k; first_k += kTileK) {
                     Stage &stage = shared.stages[state.index];
                     Barrier &full = shared.stage_full[state.index];
                     if (k_tiles_before_asking-- == 0 && producer == 0) {
                         shared.want_job.arrive();
                     }
-                    const bool scales = kFormat == kFp8 && producer >= kLanes;
-                    const StoredScale scale = scales ? load_scale(job, n, first_k) : StoredScale();
                     shared.stage_empty[state.index].wait(state.phase ^ 1);
                     if (producer == 0) {
                         load_weights(job, stage, full, n, first_k);
@@ -224,10 +225,6 @@ struct Grouped {
                         }
                     }
                     full.arrive_after_copies();
-                    if (scales) {
-                        shared.scales[state.index][lane_index()] = scale.value();
-                        full.arrive();
-                    }
                     state.advance();
                 }
             }
@@ -248,16 +245,14 @@ struct Grouped {
                           job.expert, n + product.second_row, first_k, full, policy);
     }
 
-    // Of the tile's row tile that has this lane's number.
-    __device__ StoredScale load_scale(const Job &job, int n, int first_k) const {
-        static_assert(kFormat != kFp8 || 2 * kBoxRowTiles == kLanes, "a lane for each row tile");
+    // Of a row of a row tile, in the tile from n on.
+    __device__ RowScales scales_of(const Job &job, int n, int row_tile, int row) const {
         const aw_grouped_product &product = args.products[job.product];
-        const bool second = lane_index() >= kBoxRowTiles;
-        const int row =
-            n + lane_index() % kBoxRowTiles * AW_ROW_TILE + (second ? product.second_row : 0);
-        return load_block_scale(args.weights[second ? product.second_source : job.product].scales,
-                                job.expert, min(row, product.n - 1),
-                                unsigned(first_k) / AW_FP8_BLOCK);
+        const bool second = row_tile >= kBoxRowTiles;
+        const int own =
+            n + row_tile % kBoxRowTiles * AW_ROW_TILE + row + (second ? product.second_row : 0);
+        return RowScales::from(args.weights[second ? product.second_source : job.product].scales,
+                               job.expert, min(own, product.n - 1), 0);
     }
 
     // ---- Consumers ----
@@ -294,18 +289,21 @@ struct Grouped {
                 sizeof(Stage)};
     }
 
-    // The same rows, by row tiles.
-    __device__ ScaledOperands scaled_operands(int warp, bool gated) const {
-        return {shared.stages[0].weights,
-                shared.scales[0],
-                matrix_descriptor(shared_address(shared.stages[0].inputs), kGroupBytes),
-                sizeof(Stage::inputs[0]),
-                sizeof(Stage),
-                2 * kBoxRowTiles,
-                args.weight_dtype,
-                warp * (gated ? 2 : 4),
-                gated ? kBoxRowTiles : 1,
-                gated ? 1 : 2};
+    // The same rows, by row tiles, of the tile from n on.
+    __device__ ScaledOperands scaled_operands(const Job &job, int n, int warp, bool gated) const {
+        ScaledOperands from = {
+            shared.stages[0].weights,
+            matrix_descriptor(shared_address(shared.stages[0].inputs), kGroupBytes),
+            sizeof(Stage::inputs[0]),
+            sizeof(Stage),
+            args.weight_dtype,
+            warp * (gated ? 2 : 4),
+            gated ? kBoxRowTiles : 1,
+            gated ? 1 : 2};
+        if constexpr (is_bytes(kFormat)) {
+            from.scales = scales_of(job, n, from.scaled_row_tile(), lane_index() / 4);
+        }
+        return from;
     }
 
     __device__ __forceinline__ void multiply_tiles(const Job &job, const int *places, int warp,
@@ -322,8 +320,8 @@ struct Grouped {
             if constexpr (kFormat == kPlain) {
                 main_loop<T>(sums, from, m, k_tiles, *this, state);
             } else {
-                scaled_loop<T, kFormat>(sums, scaled_operands(warp, gated), m, k_tiles, *this,
-                                        state);
+                scaled_loop<T, kFormat>(sums, scaled_operands(job, n, warp, gated), m, k_tiles,
+                                        *this, state);
             }
             const Output out = {product.output, m, n + warp * (gated ? 16 : 32), end};
             Transposer(&transposers)[2] = shared.transposers[warp];
@@ -403,11 +401,13 @@ struct Grouped {
 
 AW_GROUPED_ENTRIES(narrow, kPlain, AW_NARROW_CONSUMERS, AW_NARROW_TILE_M, 8)
 AW_GROUPED_ENTRIES(narrow_fp8, kFp8, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 5)
+AW_GROUPED_ENTRIES(narrow_int8, kInt8, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 5)
 AW_GROUPED_ENTRIES(narrow_int4, kInt4, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 7)
 AW_GROUPED_ENTRIES(wide, kPlain, AW_WIDE_CONSUMERS, AW_WIDE_TILE_M, 4)
-AW_GROUPED_ENTRIES(wide_fp8, kFp8, AW_SCALED_CONSUMERS, AW_FP8_WIDE_TILE_M, 3)
-AW_GROUPED_ENTRIES(wide_int4, kInt4, AW_SCALED_CONSUMERS, AW_INT4_WIDE_TILE_M, 4)
+AW_GROUPED_ENTRIES(wide_fp8, kFp8, AW_SCALED_CONSUMERS, AW_BYTE_WIDE_TILE_M, 3)
+AW_GROUPED_ENTRIES(wide_int8, kInt8, AW_SCALED_CONSUMERS, AW_BYTE_WIDE_TILE_M, 3)
+AW_GROUPED_ENTRIES(wide_int4, kInt4, AW_SCALED_CONSUMERS, AW_PACKED_WIDE_TILE_M, 4)
 AW_FOR_FP4(AW_GROUPED_ENTRY, narrow, false, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 7)
 AW_FOR_FP4(AW_GROUPED_ENTRY, any_narrow, true, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 7)
-AW_FOR_FP4(AW_GROUPED_ENTRY, wide, false, AW_SCALED_CONSUMERS, AW_INT4_WIDE_TILE_M, 4)
-AW_FOR_FP4(AW_GROUPED_ENTRY, any_wide, true, AW_SCALED_CONSUMERS, AW_INT4_WIDE_TILE_M, 4)
+AW_FOR_FP4(AW_GROUPED_ENTRY, wide, false, AW_SCALED_CONSUMERS, AW_PACKED_WIDE_TILE_M, 4)
+AW_FOR_FP4(AW_GROUPED_ENTRY, any_wide, true, AW_SCALED_CONSUMERS, AW_PACKED_WIDE_TILE_M, 4)

@@ -11,9 +11,9 @@ const aw_grouped_config *aw_grouped_config_for(aw_tile_size size, aw_dtype weigh
         [AW_NARROW][AW_LOADER_INT4] = {AW_ENTRY_narrow_bf16, AW_SCALED_CONSUMERS,
                                        AW_SCALED_NARROW_TILE_M, 512},
         [AW_WIDE][AW_LOADER_PLAIN] = {AW_ENTRY_wide_bf16, AW_WIDE_CONSUMERS, AW_WIDE_TILE_M, 512},
-        [AW_WIDE][AW_LOADER_FP8] = {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, AW_FP8_WIDE_TILE_M,
+        [AW_WIDE][AW_LOADER_FP8] = {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, AW_BYTE_WIDE_TILE_M,
                                     1024},
-        [AW_WIDE][AW_LOADER_INT4] = {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, AW_INT4_WIDE_TILE_M,
+        [AW_WIDE][AW_LOADER_INT4] = {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, AW_PACKED_WIDE_TILE_M,
                                      512}};
     return &configs[size][AW_IS_PACKED(weights) ? AW_LOADER_INT4 : aw_loader_of(weights)];
 }

@@ -16,12 +16,12 @@
 enum {
     AW_STREAM_TILE_N = 16, /* weight rows in a tile, fetched as two boxes of 8 */
     AW_STREAM_TILE_M = 16, /* tokens that one pass over the weights serves */
-    AW_STREAM_CHUNKS = 4,  /* of 16 bits or FP8 in a whole pipeline stage */
+    AW_STREAM_CHUNKS = 4,  /* of 16 or 8 bits in a whole pipeline stage */
     AW_STREAM_STAGE_BYTES = AW_STREAM_TILE_N * AW_STREAM_CHUNKS * AW_CHUNK_BYTES,
-    AW_STREAM_INT4_STAGE_BYTES = 10 * 1024, /* eight records in a box */
+    AW_STREAM_PACKED_STAGE_BYTES = 10 * 1024, /* eight records in a box */
     AW_STREAM_WARPS = 8,
     AW_STREAM_DOWN_WARPS = 16,                 /* at most */
-    AW_STREAM_INT4_DOWN_WARPS = 12,            /* which need more registers */
+    AW_STREAM_PACKED_DOWN_WARPS = 12,          /* which need more registers */
     AW_STREAM_STATIC_BYTES = 9 * 1024,         /* of shared memory, at most */
     AW_STREAM_SCALED_STATIC_BYTES = 11 * 1024, /* the most static memory with quantised weights */
     AW_STREAM_PARTIAL_BYTES = AW_STREAM_TILE_N * 4, /* one token's sums for a tile */

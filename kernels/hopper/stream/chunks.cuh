@@ -18,6 +18,7 @@ __device__ inline const char *own_bytes(const char *box, int chunk, int half) {
 
 // By how many runs a lane's inputs in a chunk lie before their place.
 struct WholeChunks {
+    static constexpr bool kOneScale = false; // for all of a row
     __device__ static int setback(int) { return 0; }
 };
 
@@ -44,14 +45,16 @@ struct PlainChunk : SwizzledChunk<2> {
     __device__ float scale(int, int) const { return 1.0F; }
 };
 
-template <typename T> struct Fp8Chunk : SwizzledChunk<4> {
-    float scales; // of box lane % 2 in chunk lane / 2
+// A stage has 2 kScales chunks, whose scales the four lanes of a row share out.
+template <typename T, Format kFormat, int kScales> struct ByteChunk : SwizzledChunk<4> {
+    float2 scales; // of box lane % 2, from chunk lane / 2 % 2 * kScales on
 
     __device__ uint32_t pair(int box, int run, int i) const {
-        return widen_fp8<T>(component(halves[box][run / 2], run % 2 * 2 + i / 2), i % 2);
+        return widen_bytes<T, kFormat>(component(halves[box][run / 2], run % 2 * 2 + i / 2), i % 2);
     }
     __device__ float scale(int box, int chunk) const {
-        return __shfl_sync(~0U, scales, 2 * chunk + box);
+        return __shfl_sync(~0U, chunk % kScales == 0 ? scales.x : scales.y,
+                           unsigned(chunk) / kScales * 2 + box, 4);
     }
 };
 
@@ -87,18 +90,18 @@ template <typename T, int kGroupCount> struct Int4Chunk : WholeChunks {
 
 // A lane takes a unit. K may end in the middle of a chunk, as gpt-oss's does: the weights are 0
 // from there on, and their lanes read the inputs before again.
-struct Fp4Chunk {
+template <typename Blocks> struct Fp4Chunk {
     static constexpr int kRuns = 4;
     static constexpr int kGroups = 1;
-    Fp4Blocks blocks;
-    int record_bytes, short_chunk;
+    static constexpr bool kOneScale = true;
+    static constexpr int kScales = AW_UNIT_COLUMNS / Blocks::kColumns;
+    int short_chunk;
     uint4 units[2];
-    uint32_t factors[2][2];
-    float scales[2];
+    uint32_t factors[2];
+    const char *records[2]; // the stage's first
 
     __device__ Fp4Chunk(const aw_stream_product &product, int last_chunk)
-        : blocks(product.dtype), record_bytes(AW_FP4_RECORD_BYTES(product.dtype)),
-          short_chunk(product.absent_columns > 0 && unit() >= 2 ? last_chunk : -1) {}
+        : short_chunk(product.absent_columns > 0 && unit() >= 2 ? last_chunk : -1) {}
 
     __device__ static int unit() { return lane_index() % 4; }
     __device__ static int input_run(int run) { return unit() * kRuns + run; }
@@ -108,20 +111,20 @@ struct Fp4Chunk {
         const int row = lane_index() / 4;
 #pragma unroll
         for (int box = 0; box < 2; ++box) {
-            const char *record = first_box + box * box_bytes + chunk * record_bytes;
+            records[box] = first_box + box * box_bytes;
+            const char *record = records[box] + chunk * Blocks::kRecordBytes;
+            const char *scales = record + AW_SCALE_OFFSET(row, unit() * kScales);
             units[box] = load_16_bytes(record + AW_UNIT_OFFSET(row, unit()));
-            const uint32_t word =
-                load_as<uint32_t>(record + AW_WORD_OFFSET(row, unit() / 2 * blocks.second_word()));
-            factors[box][0] = blocks.factors(word, 2 * unit());
-            factors[box][1] = blocks.factors(word, 2 * unit() + 1);
-            scales[box] = blocks.scale(record);
+            factors[box] =
+                Blocks::factors(kScales == 1 ? load_as<uint8_t>(scales)
+                                             : __byte_perm(load_as<uint16_t>(scales), 0, 0x4140));
         }
     }
 
     __device__ uint32_t pair(int box, int run, int i) const {
-        return Fp4Blocks::pair(component(units[box], i), run, factors[box][run / 2]);
+        return Blocks::pair(component(units[box], i), run, factors[box], run * kScales / kRuns);
     }
-    __device__ float scale(int box, int) const { return scales[box]; }
+    __device__ float scale(int box, int) const { return Blocks::scale(records[box]); }
 };
 
 // Adds `chunks` chunks to the sums of 8 tokens, once wait() has returned. A run's inputs are loaded
@@ -142,6 +145,15 @@ __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box,
     for (int run = 0; run < Chunk::kRuns; ++run) {
         inputs[run] = read(run);
     }
+    float chains[2][4] = {}; // two, since each mma waits for the one before
+    const auto end_group = [&](int chunk) {
+        const float scales[2] = {weights.scale(0, chunk), weights.scale(1, chunk)};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            sums[i] = fmaf(chains[0][i] + chains[1][i], scales[i / 2], sums[i]);
+            chains[0][i] = chains[1][i] = 0.0F;
+        }
+    };
     wait();
 #pragma unroll kUnroll
     for (int chunk = 0; chunk < chunks; ++chunk) {
@@ -149,7 +161,6 @@ __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box,
 #pragma unroll
         for (int group = 0; group < Chunk::kGroups; ++group) {
             weights.load(first_box, box_bytes, chunk, group);
-            float chains[2][4] = {}; // two, since each mma waits for the one before
 #pragma unroll
             for (int run = group * kGroupRuns; run < (group + 1) * kGroupRuns; ++run) {
                 const auto pair = [&](int box, int i) { return weights.pair(box, run, i); };
@@ -160,12 +171,13 @@ __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box,
                                 {in.z, in.w});
                 inputs[run] = read(run);
             }
-            const float scales[2] = {weights.scale(0, chunk), weights.scale(1, chunk)};
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                sums[i] = fmaf(chains[0][i] + chains[1][i], scales[i / 2], sums[i]);
+            if (!Chunk::kOneScale) {
+                end_group(chunk);
             }
         }
+    }
+    if (Chunk::kOneScale) {
+        end_group(0);
     }
 }
 

@@ -16,7 +16,7 @@ static const char *stream_refusal(const aw_device_props *props, const aw_problem
         return "it takes one product of at most 16 rows";
     }
     if (p.k % aw_stream_k_multiple(p.w.dtype) != 0 || p.k == 0 || p.k >= 1 << 30) {
-        return "K is not a multiple of 64, or of 128 in FP8 and int4, below 2^30";
+        return "K is not a multiple of 64, or of 128 in FP8, int8 and int4, below 2^30";
     }
     return aw_suits_tma(p.x, p.m) ? aw_hopper_weights_refusal(aw_weight_of_product(&p))
                                   : "x is not contiguous along K and aligned to 16 bytes";
@@ -49,9 +49,10 @@ static double stream_cost(const aw_device_props *props, const aw_problem *proble
 static int64_t even_blocks(const aw_device_props *props, const aw_stream_config *config,
                            int64_t tiles) {
     const int64_t tiles_at_once = AW_STREAM_WARPS / config->split_k;
-    const int64_t rounds = aw_ceil_div(tiles, tiles_at_once * props->processors);
-    return rounds > (tiles_at_once == 1 ? 1 : 2) ? aw_ceil_div(tiles, tiles_at_once * rounds)
-                                                 : aw_stream_blocks(props, tiles);
+    const int64_t shares = aw_ceil_div(tiles, tiles_at_once);
+    return shares > (int64_t)props->processors * (tiles_at_once == 1 ? 1 : 2)
+               ? aw_even_blocks(shares, props->processors)
+               : aw_stream_blocks(props, tiles);
 }
 
 static bool stream_fuses_norm(const aw_problem *problem, const aw_norm_desc *norm) {

@@ -15,7 +15,7 @@ static int64_t most_stage_chunks(int stage_bytes, aw_dtype weights) {
 static aw_stream_config config_of(aw_entry bf16, aw_dtype dtype, aw_dtype format, int scaled_stages,
                                   int scaled_cuts) {
     const bool scaled = AW_IS_QUANTISED(format);
-    const int whole = AW_IS_PACKED(format) ? AW_STREAM_INT4_STAGE_BYTES : AW_STREAM_STAGE_BYTES;
+    const int whole = AW_IS_PACKED(format) ? AW_STREAM_PACKED_STAGE_BYTES : AW_STREAM_STAGE_BYTES;
     return (aw_stream_config){aw_hopper_entry(bf16, format, dtype), scaled ? scaled_stages : 1,
                               scaled ? whole / scaled_cuts : whole, 1, 0};
 }

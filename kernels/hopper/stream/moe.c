@@ -182,8 +182,9 @@ static aw_status launch_down(const aw_moe_call *call, const aw_stream_config *ga
     const int room =
         SM_SHARED_BYTES - 2 * (static_bytes + DRIVER_BYTES) -
         aw_stream_shared_bytes(gate_up, AW_STREAM_WARPS, gate_up_partials(problem) + partials);
-    const int most_warps = AW_IS_PACKED(problem->routed.down.view.dtype) ? AW_STREAM_INT4_DOWN_WARPS
-                                                                         : AW_STREAM_DOWN_WARPS;
+    const int most_warps = AW_IS_PACKED(problem->routed.down.view.dtype)
+                               ? AW_STREAM_PACKED_DOWN_WARPS
+                               : AW_STREAM_DOWN_WARPS;
     const int64_t warps =
         aw_max(aw_min(aw_min(room / config.stage_bytes, partials), most_warps), AW_STREAM_WARPS);
     const aw_device_props *props = aw_gpu_props(call->gpu);

@@ -54,7 +54,7 @@ class Pipeline {
     static constexpr bool kFusedNorm = kNormFirst;
     static constexpr int kStages = kStageCount;
     static constexpr int kStageBytes =
-        (is_packed(kFormat) ? AW_STREAM_INT4_STAGE_BYTES : AW_STREAM_STAGE_BYTES) / kCuts;
+        (is_packed(kFormat) ? AW_STREAM_PACKED_STAGE_BYTES : AW_STREAM_STAGE_BYTES) / kCuts;
     static constexpr int kBytes = kStages * kStageBytes;
 
     __device__ Pipeline(char *memory, Barrier (*barriers)[kStages])
@@ -75,12 +75,17 @@ class Pipeline {
         const unsigned stage = fetched_++ % kStages;
         pass_scale_on();
         // Before the weights, behind which it would queue.
-        if (kFormat == kFp8 && is_scaled(product)) {
+        if (is_bytes(kFormat) && is_scaled(product)) {
             const bool second = lane_index() % 2;
-            newest_scale_ = load_block_scale(
+            const int own = min(chunk + lane_index() / 2 % 2 * kLaneScales, product.chunks - 1);
+            RowScales scales = RowScales::from(
                 (second ? tile.sources[1] : tile.sources[0])->scales, tile.expert,
-                min(second ? tile.rows[1] : tile.rows[0], product.n - 1),
-                min(chunk + lane_index() / 2 % AW_STREAM_CHUNKS, product.chunks - 1));
+                min((second ? tile.rows[1] : tile.rows[0]) + lane_index() / 4, product.n - 1), own);
+            scales.step = own + 1 < product.chunks ? scales.step : 0;
+#pragma unroll
+            for (int i = 0; i < kLaneScales; ++i) {
+                newest_scales_[i] = scales.next();
+            }
         }
         const bool records = is_packed(kFormat) && is_scaled(product);
         __syncwarp();
@@ -132,6 +137,7 @@ class Pipeline {
     }
 
   private:
+    static constexpr int kLaneScales = AW_STREAM_CHUNKS / kCuts / 2; // see ByteChunk
     static_assert(kStages <= 2, "two stages' scales are kept");
     static_assert(!(kScaled && kFusedNorm), "add_chunks reads global memory");
 
@@ -145,9 +151,12 @@ class Pipeline {
     __device__ void wait() const { full_[multiplied_ % kStages].wait(multiplied_ / kStages % 2); }
 
     // The scales move up instead of being chosen by stage, which would wait for the newest load.
-    __device__ void pass_scale_on() { older_scale_ = newest_scale_.value(); }
-    __device__ float oldest_scale() const {
-        return kStages == 1 ? newest_scale_.value() : older_scale_;
+    __device__ void pass_scale_on() { older_scales_ = newest_scales(); }
+    __device__ float2 newest_scales() const {
+        return {newest_scales_[0].value(), newest_scales_[1].value()};
+    }
+    __device__ float2 oldest_scales() const {
+        return kStages == 1 ? newest_scales() : older_scales_;
     }
 
     __device__ static bool is_scaled(const aw_stream_product &product) {
@@ -237,10 +246,13 @@ class Pipeline {
             };
             if (!scaled) {
                 add(PlainChunk(), box_bytes(false));
-            } else if constexpr (kFormat == kFp8) {
-                add(Fp8Chunk<T>{{}, oldest_scale()}, box_bytes(false));
+            } else if constexpr (is_bytes(kFormat)) {
+                add(ByteChunk<T, kFormat, kLaneScales>{{}, oldest_scales()}, box_bytes(false));
             } else if constexpr (kFormat == kFp4) {
-                add(Fp4Chunk(product, product.chunks - 1 - chunk), box_bytes(true));
+                with_blocks(product.dtype, [&](auto blocks) {
+                    add(Fp4Chunk<decltype(blocks)>(product, product.chunks - 1 - chunk),
+                        box_bytes(true));
+                });
             } else {
                 with_groups<kFormat>(product.dtype, [&](auto groups) {
                     add(Int4Chunk<T, groups.value>(), box_bytes(true));
@@ -254,8 +266,8 @@ class Pipeline {
         cp_async_wait_all();
     }
 
-    StoredScale newest_scale_ = {}; // of box lane % 2 in chunk lane / 2
-    float older_scale_ = 0.0F;
+    StoredScale newest_scales_[2] = {}; // as ByteChunk has them
+    float2 older_scales_ = {};
     int warp_;
     char *data_;
     Barrier *full_;

@@ -161,11 +161,11 @@ struct Fp4Stage : PackedStage<Fp4Records> {
         bool nv;
 
         __device__ float number(int row, unsigned eights, unsigned rest) const {
-            const unsigned bits = bits_at(stage.numbers.at(row, eights / AW_UNIT_COLUMNS),
-                                          eights % AW_UNIT_COLUMNS + rest);
+            const float number = fp4_number_at(stage.numbers.at(row, eights / AW_UNIT_COLUMNS),
+                                               eights % AW_UNIT_COLUMNS + rest);
             const float scale =
                 nv ? block_scale(AW_NVFP4, stage.word(row, 0) >> eights / 16 * 8) : 1.0F;
-            return fp4_number(bits) * (kFp4Shortfall * scale);
+            return number * (kFp4Shortfall * scale);
         }
 
         template <typename T>

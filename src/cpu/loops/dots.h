@@ -258,10 +258,17 @@ INSTANCE void add_fp4_unit(aw_dtype dtype, int rows, const char *unit, const cha
 INSTANCE void add_fp4_record(aw_dtype dtype, int rows, const char *const *row_tiles, int64_t row,
                              const float *inputs, vector *totals) {
     const int features = dot_features(dtype, rows);
+    enum { ROW_BYTES = RECORD_UNITS * AW_UNIT_BYTES };
+    _Alignas(LINE_BYTES) char nibbles[RUNS][ROW_BYTES];
+    UNROLLED for (int f = 0; f < features; f++) {
+        UNROLLED for (size_t at = 0; at < ROW_BYTES; at += sizeof(vector)) {
+            put(nibbles[f] + at, fp4_nibbles(load(row_tiles[f] + row * ROW_BYTES + at)));
+        }
+    }
     UNROLLED for (int64_t unit = 0; unit < RECORD_UNITS; unit++) {
         const int64_t block = unit * AW_UNIT_COLUMNS / AW_BLOCK_COLUMNS(dtype);
         UNROLLED for (int f = 0; f < features; f++) {
-            add_fp4_unit(dtype, rows, row_tiles[f] + AW_UNIT_OFFSET(row, unit),
+            add_fp4_unit(dtype, rows, nibbles[f] + AW_UNIT_OFFSET(row, unit) % ROW_BYTES,
                          row_tiles[f] + AW_SCALE_OFFSET(row, block),
                          inputs + unit * AW_UNIT_COLUMNS, totals + f);
         }

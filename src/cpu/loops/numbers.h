@@ -73,6 +73,10 @@ INSTANCE vector scales_in(vector group_words) {
     return (vector)((bit_vector)group_words & ~(uint32_t)AW_ZERO_POINT_MASK);
 }
 
+INSTANCE vector fp4_nibbles(vector words) {
+    return (vector)AW_FP4_NIBBLES((bit_vector)words, 0x00010001U);
+}
+
 #define SCALE_BITS(dtype, byte) (((byte) << AW_SCALE_SHIFT(dtype)) + AW_SCALE_BASE(dtype))
 #define MXFP4_SCALE(byte)                                                                          \
     { SCALE_BITS(AW_MXFP4, (uint32_t)(byte)) }

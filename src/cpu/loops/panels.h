@@ -131,7 +131,7 @@ INSTANCE void put_int4_unit(const vector words[4], vector group_words, float *to
 INSTANCE void put_fp4_unit(const vector words[4], vector first, vector last, float *to) {
     UNROLLED for (int64_t w = 0; w < 4; w++) {
         vector numbers[8];
-        split_fp4(words[w], numbers);
+        split_fp4(fp4_nibbles(words[w]), numbers);
         UNROLLED for (int64_t i = 0; i < 8; i++) {
             put(to + (i % 4 * 8 + 2 * w + i / 4) * PANEL_FEATURES,
                 numbers[i] * (i % 4 < 2 ? first : last));

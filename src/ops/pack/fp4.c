@@ -61,6 +61,15 @@ static void exchange_across(uint64_t unit[2]) {
     unit[1] ^= changes;
 }
 
+static const uint64_t each_value = 0x0001000100010001;
+
+/* The inverse of AW_FP4_NIBBLES. */
+static uint64_t shuffled(uint64_t nibbles) {
+    return (nibbles & 0x8C07 * each_value) | (nibbles & 0x7000 * each_value) >> 6 |
+           (nibbles & 0x0008 * each_value) << 6 | (nibbles & 0x0070 * each_value) >> 1 |
+           (nibbles & 0x0380 * each_value) << 5;
+}
+
 /* A checkpoint has a unit's column 8 i + p at that nibble, and a record at nibble 4 p + i. Each
  * step swaps two bits of a nibble's index: 4 with 2, 3 with 1, 2 with 1, and 2 with 0. */
 static void pack_unit(uint64_t unit[2]) {
@@ -68,13 +77,13 @@ static void pack_unit(uint64_t unit[2]) {
     for (int i = 0; i < 2; i++) {
         unit[i] = exchange(unit[i], 0x00000000FF00FF00, 24);
         unit[i] = exchange(unit[i], 0x0000FF000000FF00, 8);
-        unit[i] = exchange(unit[i], 0x0000F0F00000F0F0, 12);
+        unit[i] = shuffled(exchange(unit[i], 0x0000F0F00000F0F0, 12));
     }
 }
 
 static void unpack_unit(uint64_t unit[2]) {
     for (int i = 0; i < 2; i++) {
-        unit[i] = exchange(unit[i], 0x0000F0F00000F0F0, 12);
+        unit[i] = exchange(AW_FP4_NIBBLES(unit[i], each_value), 0x0000F0F00000F0F0, 12);
         unit[i] = exchange(unit[i], 0x0000FF000000FF00, 8);
         unit[i] = exchange(unit[i], 0x00000000FF00FF00, 24);
     }

@@ -10,12 +10,13 @@
 
 aw_status aw_add_order(aw_operands *operands, aw_int4_desc *desc, aw_role role) {
     const aw_tensor *packed = &desc->packed;
+    const bool ordered = aw_format_of(packed->dtype)->ordered;
     if (aw_is_given(&desc->g_idx)) {
-        AW_TRY(aw_add_operand(operands, "g_idx", &desc->g_idx, role, 1, AW_INTEGERS));
+        AW_TRY(aw_add_operand(operands, "g_idx", &desc->g_idx, ordered ? role : AW_INPUT, 1,
+                              AW_INTEGERS));
         AW_TRY(aw_expect_size("g_idx", &desc->g_idx, 0, packed->shape[1], "K"));
     }
-    if (aw_format_of(packed->dtype)->ordered &&
-        (desc->layout == AW_AWQ || packed->shape[1] > INT32_MAX)) {
+    if (ordered && (desc->layout == AW_AWQ || packed->shape[1] > INT32_MAX)) {
         return AW_FAIL(AW_UNSUPPORTED,
                        "packed.dtype is %s, which takes only GPTQ's layouts and K below 2^31",
                        aw_dtype_name(packed->dtype));
@@ -111,12 +112,12 @@ aw_status aw_order_from_groups(const aw_int4_desc *desc) {
 
 aw_status aw_groups_from_order(const aw_int4_desc *desc) {
     const aw_tensor *g_idx = &desc->g_idx;
-    const bool ordered = desc->order.dtype;
-    if (ordered) {
-        AW_TRY(with_scratch(desc, check_permutation));
+    if (!desc->order.dtype) {
+        return check_plain_order(desc);
     }
+    AW_TRY(with_scratch(desc, check_permutation));
     for (int64_t place = 0; g_idx->dtype && place < desc->packed.shape[1]; place++) {
-        const int64_t column = ordered ? *aw_order_at(desc, place) : place;
+        const int64_t column = *aw_order_at(desc, place);
         aw_store_integer(g_idx->data, g_idx->dtype, column * g_idx->stride[0],
                          place / group_columns(desc));
     }

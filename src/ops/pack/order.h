@@ -7,7 +7,8 @@
 /* Checks the forms of g_idx and order. `role` is that of the checkpoint's tensors. */
 aw_status aw_add_order(aw_operands *operands, aw_int4_desc *desc, aw_role role);
 
-/* Each checks the one tensor's values before it writes the other, which may be absent. */
+/* Each checks the one tensor's values before it writes the other. Without an order, both only check
+ * that any g_idx is plain. */
 aw_status aw_order_from_groups(const aw_int4_desc *desc);
 aw_status aw_groups_from_order(const aw_int4_desc *desc);
 
