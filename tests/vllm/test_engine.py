@@ -59,8 +59,8 @@ PAIRS = {
 BLOCKS = [run for run in PAIRS if re.search("glm4|gpt_oss|gemma4|mxfp4", run)]
 PARTLY_LEFT = ["lora.qwen3_moe.ours", "capture.qwen3_moe.ours"]
 WHOLE = [run for run in RUNS if run.endswith("ours") and run not in PARTLY_LEFT]
-# vLLM's for the experts and for quantised linear layers.
-THEIR_KERNELS = "(?i)fused_moe_kernel|marlin|machete|humming|matmul_ogs|fp8|e4m3"
+# vLLM's for the experts and for quantised linear layers. Every KV cache's type is named for FP8.
+THEIR_KERNELS = "(?i)fused_moe_kernel|marlin|machete|humming|matmul_ogs|fp8(?!KVCache)|e4m3"
 ROUNDING = 0.03  # of a token's logits, after two layers in bf16
 FP8_ROUNDING = 0.12  # likewise with FP8 activations, of the median token's
 FEW = 6  # sequences, in the batches whose prompts together have at most 16 tokens
