@@ -342,7 +342,7 @@ static aw_status check_tensors(aw_int4_desc *desc, aw_role role) {
     aw_operands operands = {0};
     AW_TRY(aw_add_packed(&operands, &desc->packed, role, int4_types));
     AW_TRY(aw_add_order(&operands, desc, role));
-    desc->packed.dtype = aw_format_of(desc->packed.dtype)->numbers;
+    desc->packed.dtype = aw_formats[desc->packed.dtype].numbers;
     const int64_t n = desc->packed.shape[0];
     const aw_side groups = {
         aw_ceil_div(desc->packed.shape[1], AW_GROUP_COLUMNS(desc->packed.dtype)),

@@ -26,7 +26,7 @@ aw_status aw_add_order(aw_operands *operands, aw_int4_desc *desc, aw_role role) 
 }
 
 static int64_t group_columns(const aw_int4_desc *desc) {
-    return aw_format_of(desc->packed.dtype)->block_columns;
+    return aw_formats[desc->packed.dtype].block_columns;
 }
 
 static int64_t group_of(const aw_int4_desc *desc, int64_t column) {
