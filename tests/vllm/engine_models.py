@@ -51,6 +51,7 @@ FULL_SIZE = {
 }
 QUANTISED: dict[str, Callable[[Path, Path], Path]] = {
     "gptq": functools.partial(quantised.quantise, format="gptq", linears=("shared_expert",)),
+    "gptq8": functools.partial(quantised.quantise, format="gptq8", linears=("shared_expert",)),
     "nvfp4": functools.partial(fp4_models.quantise, format="modelopt", linears=True),
     "fp8-block": functools.partial(fp8_models.quantise, format="block"),
     "fp8-channel": functools.partial(fp8_models.quantise, format="dynamic"),

@@ -1,4 +1,4 @@
-"""Plain PyTorch in place of vLLM's kernels for FP4 and FP8, and for quantised linear layers."""
+"""Plain PyTorch in place of vLLM's kernels for FP4, FP8, W8A8 and quantised linear layers."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -58,9 +58,10 @@ def _repack(b_q_weight, size_k, **_):
 
 def _int4_linear(self, layer, x, bias=None):
     words, scales, zeros, *_ = self._get_weight_params(layer)
-    numbers = stand_ins.numbers_of(words.view(scales.shape[1], -1)).T
+    bits, columns = self.config.weight_type.size_bits, x.shape[-1]
+    words = stand_ins.repacked_gptq(words.view(1, scales.shape[1], -1).mT, columns, None, bits)
     zeros = zeros[None] if self.config.zero_points else None
-    (weight,) = stand_ins.from_marlin(stand_ins.repacked(numbers[None]), scales[None], zeros)
+    (weight,) = stand_ins.from_marlin(words, scales[None], zeros, is_int8=bits == 8)
     return _with_bias(x, weight, bias)
 
 
@@ -103,6 +104,11 @@ def _round(x, scale=None, use_per_token_if_dynamic=False, **_):
     return _rounded(x, scale), scale
 
 
+def _round_to_int8(x):
+    scales = x.float().abs().amax(1, keepdim=True).clamp(min=1e-10) / 127
+    return (x / scales).round().to(torch.int8), scales
+
+
 def _scaled_mm(a, b, scale_a, scale_b, out_dtype, bias=None):
     scale_b = scale_b.view(1, -1) if scale_b.numel() == b.shape[1] else scale_b
     y = _widened(a, scale_a) @ _widened(b, scale_b)
@@ -110,18 +116,19 @@ def _scaled_mm(a, b, scale_a, scale_b, out_dtype, bias=None):
 
 
 def _fp8_experts(self, *, hidden_states, w1, w2, a1q_scale, a2_scale, **rest):
-    """vLLM has rounded the tokens. As in its kernel, so is the activation's result."""
+    """vLLM has rounded the tokens. As in its kernel, so is the activation's result. For W8A8,
+    vLLM 0.26 rounds neither."""
 
     def activation(name, output, both):
         self.activation(name, output, both)
-        if len(output):
+        if len(output) and self.quant_dtype:
             how = self.quant_dtype, self.per_act_token_quant, self.block_shape
             output.copy_(_widened(*utils.moe_kernel_quantize_input(output, a2_scale, *how)))
 
     kernel = SimpleNamespace(w1_bias=None, w2_bias=None, activation=activation)
     stacks = (w1, self.w1_scale), (w2, self.w2_scale)
     w1, w2 = (torch.stack(list(map(_widened, *stack))) for stack in stacks)
-    x = _widened(hidden_states, a1q_scale)
+    x = _widened(hidden_states, a1q_scale) if self.quant_dtype else hidden_states
     stand_ins.Experts.apply(kernel, hidden_states=x, w1=w1, w2=w2, **rest)
 
 
@@ -153,13 +160,14 @@ def stand_in_for_fp4(monkeypatch: Any) -> None:
 
 
 def stand_in_for_fp8(monkeypatch: Any) -> None:
-    """Triton's kernel for the experts, and CUTLASS's for linear layers."""
+    """Triton's kernel for the experts, W8A8's too, and CUTLASS's for linear layers."""
     for table in ("FP8_KERNELS", "FP8_BLOCK_KERNELS"):
         _prefer(monkeypatch, table, "Cutlass")
     for check in ("_supports_current_device", "_supports_quant_scheme"):
         monkeypatch.setattr(stand_ins.TritonExperts, check, staticmethod(lambda *_: True))
     monkeypatch.setattr(stand_ins.TritonExperts, "apply", _fp8_experts)
     monkeypatch.setattr(_custom_ops, "scaled_fp8_quant", _round)
+    monkeypatch.setattr(utils, "per_token_quant_int8", _round_to_int8)
     monkeypatch.setattr(_custom_ops, "cutlass_scaled_mm", _scaled_mm)
     for module in (fp8_utils, utils):
         monkeypatch.setattr(module, "per_token_group_quant_fp8", _round_groups)

@@ -87,7 +87,15 @@ def repacked(numbers):
     return pairs.view(torch.int32).view(len(numbers), numbers.shape[1] // 16, -1)
 
 
-def from_marlin(words, scales, zeros):
+def repacked_gptq(words, *arguments, **_):
+    *_, size_k, _, bits = arguments  # vLLM 0.26 begins with an order
+    if bits == 4:
+        return repacked(numbers_of(words.mT).mT)
+    numbers = words.mT.contiguous().view(torch.uint8).mT.contiguous()
+    return numbers.view(torch.int32).view(len(words), size_k // 16, -1)
+
+
+def from_marlin(words, scales, zeros, is_int8=False):
     """The weights [E, N, K]. The scales and zero points are in the order that vLLM gave them."""
     by_group, by_row = map(torch.tensor, marlin_utils.get_scale_perms())
 
@@ -95,14 +103,16 @@ def from_marlin(words, scales, zeros):
         return tensor.reshape(-1, len(order))[:, order.argsort()].view(scales.shape)[:, :, None]
 
     experts, groups, rows = scales.shape
-    numbers = numbers_of(words).view(experts, groups, -1, rows)
-    points = 8 if zeros is None else restored(numbers_of(zeros, EVEN_FIRST), by_group)
+    numbers, middle = (words.view(torch.uint8).int(), 128) if is_int8 else (numbers_of(words), 8)
+    numbers = numbers.view(experts, groups, -1, rows)
+    points = middle if zeros is None else restored(numbers_of(zeros, EVEN_FIRST), by_group)
     steps = restored(scales, by_group if groups > 1 else by_row).float()
     return ((numbers - points) * steps).flatten(1, 2).mT
 
 
 def marlin(self, *, w1, w2, **rest):
-    w1, w2 = from_marlin(w1, self.w1_scale, self.w1_zp), from_marlin(w2, self.w2_scale, self.w2_zp)
+    read = functools.partial(from_marlin, is_int8=self.quant_config.use_int8_w8a16)
+    w1, w2 = read(w1, self.w1_scale, self.w1_zp), read(w2, self.w2_scale, self.w2_zp)
     Experts.apply(self, w1=w1, w2=w2, **rest)
 
 
@@ -121,7 +131,7 @@ def delta_rule(mixed_qkv: Any, b: Any, a: Any, core_attn_out: Any) -> None:
 _custom_ops.topk_softmax = functools.partial(top_k, lambda logits: logits.softmax(dim=1))
 _custom_ops.topk_sigmoid = functools.partial(top_k, torch.sigmoid)
 _custom_ops.topk_hash_softplus_sqrt = top_softplus
-_custom_ops.gptq_marlin_moe_repack = lambda words, *_, **__: repacked(numbers_of(words.mT).mT)
+_custom_ops.gptq_marlin_moe_repack = repacked_gptq
 _custom_ops.awq_marlin_moe_repack = lambda words, *_, **__: repacked(numbers_of(words, EVEN_FIRST))
 MarlinExperts.apply = marlin
 MarlinExperts._supports_current_device = staticmethod(lambda: True)

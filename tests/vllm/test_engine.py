@@ -37,7 +37,7 @@ QUEUES = [
     ["eager.glm4_moe.stock", "compiled.glm4_moe.ours"],
     ["eager.gemma4_text.stock", "compiled.gemma4_text.ours"],
     ["compiled.mxfp4.ours"],
-    ["eager.mxfp4.stock"],
+    ["eager.mxfp4.stock", *both("gptq8")],
     ["eager.fp8-block.stock", "compiled.fp8-block.ours"],
     both("fp8-channel", "fp8-tensor"),
     [*both("gptq"), "measured.full-int4.ours"],

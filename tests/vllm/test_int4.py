@@ -1,4 +1,4 @@
-"""int4 experts through vLLM's own loaders on the CPU, beside the exact dequantised model."""
+"""int4 and int8 experts through vLLM's own loaders on the CPU, beside the exact model."""
 
 import gc
 import json
@@ -10,11 +10,11 @@ import pytest
 import torch
 from on_cpu import assert_same, clear_ids, load, make_config, reasons, reload_weights, stand_ins
 from quantised import FORMATS
-from quantised_stand_ins import stand_in_for_int4
+from quantised_stand_ins import stand_in_for_fp8, stand_in_for_int4
 from saved import TOP_K
 
 from anywarp.integrations.vllm import forms
-from anywarp.integrations.vllm import int4 as plugin
+from anywarp.integrations.vllm import integers as plugin
 from anywarp.integrations.vllm import packed as packing
 
 DIFFERS = "it computes something else than anywarp does, as a trial call shows"
@@ -38,15 +38,15 @@ def routed_experts(loaded):
     return [m.routed_experts for m in loaded.model.modules() if hasattr(m, "routed_experts")]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "gptq8", "auto-round8", "w8a16"])
 def test_each_format_runs_as_whole_blocks_and_is_held_once(int4, monkeypatch, format):
     """vLLM converts only two experts, and the packed ones lie where the others were loaded."""
     theirs, loaded, restore = [], [], stand_ins.from_marlin
 
-    def watched(*tensors):
+    def watched(*tensors, **options):
         theirs.extend(weakref.ref(t.untyped_storage()) for t in tensors if t is not None)
         assert len(tensors[0]) == TOP_K
-        return restore(*tensors)
+        return restore(*tensors, **options)
 
     def noted(form, layer, matrices):
         loaded.extend(form.stored(layer, matrix)[0].untyped_storage() for matrix in matrices)
@@ -67,7 +67,19 @@ def test_each_format_runs_as_whole_blocks_and_is_held_once(int4, monkeypatch, fo
         assert packed <= sum(p.nbytes for p in layer.parameters()) < 1.02 * packed
 
 
-@pytest.mark.parametrize(("format", "mode"), [("gptq", "layerwise"), ("compressed", "auto")])
+def test_w8a8_runs_in_place_with_16_bit_activations(int4, monkeypatch):
+    stand_in_for_fp8(monkeypatch)
+    ours = load(make_config(int4("w8a8")))
+    assert (calls_beside_exact(ours, int4("w8a8")), reasons(ours)) == ({"moe": 2}, [])
+    for layer in routed_experts(ours):
+        weights = layer.quant_method.matrices(layer)
+        read = {t.data_ptr() for weight in weights for t in (weight._values, weight._scales)}
+        assert read == {parameter.data_ptr() for parameter in layer.parameters()}
+
+
+@pytest.mark.parametrize(
+    ("format", "mode"), [("gptq", "layerwise"), ("compressed", "auto"), ("gptq8", "auto")]
+)
 def test_dummy_weights_are_replaced_where_they_lay(int4, monkeypatch, format, mode):
     """As a trainer does. From 0.36 on, "auto" loads into the layer's own memory."""
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
@@ -124,7 +136,11 @@ def test_a_model_that_may_need_vllms_kernel_keeps_it(int4, monkeypatch):
     [
         ({}, {"enable_lora": True}, "LoRA is on"),
         ({}, {"moe_backend": "marlin"}, "--moe-backend is marlin"),
-        ({"bits": 8}, {}, "its experts have 8 bits"),
+        (
+            {"bits": 8, "group_size": 64},
+            {},
+            "anywarp's Hopper kernels take int8 in groups of 128, not 64",
+        ),
     ],
 )
 def test_what_is_ruled_out_stays_vllms(int4, tmp_path, changes, options, reason):
@@ -134,9 +150,10 @@ def test_what_is_ruled_out_stays_vllms(int4, tmp_path, changes, options, reason)
     assert all(layer.quant_method.moe_kernel for layer in routed_experts(ours))
 
 
-def test_a_shared_expert_joins_the_block_and_other_linear_layers_stay(int4, monkeypatch):
+@pytest.mark.parametrize("format", ["compressed", "gptq8"])
+def test_a_shared_expert_joins_the_block_and_other_linear_layers_stay(int4, monkeypatch, format):
     stand_in_for_int4(monkeypatch)
-    folder = int4("compressed", "wide glm", linears=("shared_expert", "attn"))
+    folder = int4(format, "wide glm", linears=("shared_expert", "attn"))
     ours = load(make_config(folder))
     assert calls_beside_exact(ours, folder) == {"moe": 1}
     (reason,) = reasons(ours)

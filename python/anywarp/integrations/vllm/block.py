@@ -21,7 +21,7 @@ from anywarp.integrations.vllm import (
     fp4,
     fp8,
     gates,
-    int4,
+    integers,
     linears,
     operators,
     quantized,
@@ -69,7 +69,7 @@ class MoERunner(Theirs):  # type: ignore[misc, valid-type]
     def _await_experts(self) -> None:
         routed = self.routed_experts
         if not isinstance(routed.quant_method, experts.Method):
-            known = {**int4.FORMS, **fp4.FORMS, **fp8.FORMS}
+            known = {**integers.FORMS, **fp4.FORMS, **fp8.FORMS}
             form = quantized.adopt(self._config, routed, lambda: gates.ancestors(self), known)
             if self.shared_experts is not None:
                 quantized_linears.join(self.shared_experts._layer, form)

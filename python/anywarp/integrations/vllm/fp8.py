@@ -20,7 +20,7 @@ from anywarp.integrations.vllm.decisions import refuse_any
 SCALES = ("weight_scale_inv", "weight_scale")
 # Of a sample. With it, FP8's range holds the trial's activations.
 INPUT_SCALE = 4.0
-DEVIATION = 32.0  # of its numbers
+DEVIATION, MOST = 32.0, 127  # of its numbers, which int8 holds too
 
 
 def in_place(values: Tensor, scales: Tensor) -> QuantizedWeight:
@@ -55,16 +55,19 @@ class Form(forms.Form):
     multiple = FP8.block_columns
     rounds_tokens = True
 
+    def weight(self, values: Tensor, scales: Tensor) -> QuantizedWeight:
+        return in_place(values, scales)
+
     def hold(self, layer: Any, matrices: Sequence[str]) -> forms.Held:
         values = {matrix: getattr(layer, f"{matrix}weight").data for matrix in matrices}
-        return forms.Held([in_place(v, scales_of(layer, matrix)) for matrix, v in values.items()])
+        return forms.Held([self.weight(v, scales_of(layer, m)) for m, v in values.items()])
 
     def randomize(self, layer: Any, matrix: str, generator: torch.Generator) -> None:
         """Rows of about unit norm. With scales of 1 and 2, vLLM gives gate and up one exactly."""
         values, scales = getattr(layer, f"{matrix}weight").data, scales_of(layer, matrix)
         for expert in values:
             drawn = torch.empty_like(expert, dtype=torch.bfloat16)
-            expert.copy_(drawn.normal_(0, DEVIATION, generator=generator))
+            expert.copy_(drawn.normal_(0, DEVIATION, generator=generator).clamp_(-MOST, MOST))
         scales.random_(1, 3, generator=generator)
         scales /= DEVIATION * (2.5 * values.shape[-1]) ** 0.5
         for unused in forms.parameters_of(layer, matrix, ("input_scale",)).values():

@@ -90,9 +90,23 @@ def _pack(form: Form, layer: Any, matrix: str) -> list[QuantizedWeight]:
         return [form.pack(matrix, *(t.cpu() for t in batch)) for batch in batches]
 
 
-def _upload(batches: list[QuantizedWeight], values: Tensor) -> None:
-    for batch, place in zip(batches, values.split([len(b._values) for b in batches])):
-        place.copy_(batch._values)
+def _laid_out(batches: list[QuantizedWeight], room: Tensor) -> QuantizedWeight:
+    """An unfilled weight for them all. int8's scales follow its numbers."""
+    first, size = batches[0], sum(batch._values.nbytes for batch in batches)
+
+    def shaped(place: Tensor, like: Tensor) -> Tensor:
+        return place.view(like.dtype).view(-1, *like.shape[1:]).data
+
+    scales = None if first._scales is None else shaped(room[size:], first._scales)
+    return first._with(shaped(room[:size], first._values), scales)
+
+
+def _upload(batches: list[QuantizedWeight], weight: QuantizedWeight) -> None:
+    start = 0
+    for batch in batches:
+        run = slice(start, start := start + len(batch._values))
+        scales = None if weight._scales is None else weight._scales[run]
+        weight._with(weight._values[run], scales)._overwrite(batch)
 
 
 def _copy_extras(form: Form, layer: Any, matrices: Sequence[str]) -> dict[str, Tensor]:
@@ -123,20 +137,20 @@ class _Held(forms.Held):
             batches = self._on_host.pop(0)
             parameters = forms.parameters_of(layer, matrix, self._form.parts)
             first, *_ = parameters.values()
-            shape = sum(len(b._values) for b in batches), *batches[0]._values.shape[1:]
-            values = first.data.new_empty(0, dtype=torch.uint8).set_(first.untyped_storage())
-            if len(values) != sum(b.nbytes for b in batches):  # it has no room
-                values = values.new_empty(shape).flatten()
-            self.matrices.append(batches[0]._with(values.view(shape).data, None))
-            _upload(batches, self.matrices[-1]._values)
+            room = first.data.new_empty(0, dtype=torch.uint8).set_(first.untyped_storage())
+            if len(room) != (size := sum(batch.nbytes for batch in batches)):  # it has none
+                room = room.new_empty(size)
+            self.matrices.append(weight := _laid_out(batches, room))
+            _upload(batches, weight)
+            whole = room.view(*weight._values.shape[:-1], -1)
             for (name, like), start in zip(parameters.items(), _starts(parameters.values())):
-                data[name] = values[start:start].view(like.dtype) if start else values.view(shape)
+                data[name] = room[start:start].view(like.dtype) if start else whole
         self._homes = {name: (getattr(layer, name), tensor) for name, tensor in data.items()}
         self._place(layer)
 
     def reload(self, layer: Any) -> None:
         for matrix, weight in zip(self._names, self.matrices):
-            _upload(_pack(self._form, layer, matrix), weight._values)
+            _upload(_pack(self._form, layer, matrix), weight)
         for name, tensor in _copy_extras(self._form, layer, self._names).items():
             self.extras[name].copy_(tensor)
         self._place(layer)

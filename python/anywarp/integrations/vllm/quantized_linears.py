@@ -1,6 +1,6 @@
 """vLLM's quantised linear layers.
 
-An FP8 one stays as vLLM sets it up, and anywarp runs a few tokens on the same memory. A 4-bit one
+An FP8 one stays as vLLM sets it up, and anywarp runs a few tokens on the same memory. Another one
 is packed, and is then anywarp's at every size.
 """
 

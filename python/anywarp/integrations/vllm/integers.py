@@ -1,4 +1,4 @@
-"""vLLM's int4 experts: compressed-tensors, GPTQ and AWQ, and so AutoRound too."""
+"""vLLM's int4 and int8 experts: compressed-tensors, GPTQ and AWQ, and so AutoRound too."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anywarp._quantized import QuantizedWeight
-from anywarp.integrations.vllm import forms, packed
+from anywarp.integrations.vllm import forms, fp8, packed
 from anywarp.integrations.vllm.decisions import refuse_any
 
 EIGHTS = 0x88888888 - (1 << 32)
@@ -26,17 +26,27 @@ class _Form(packed.Form):
     is_reordered: bool = False
     is_awq: bool = False
 
-    kind = "int4"
     multiple = 128
 
     def __post_init__(self) -> None:
         super().__init__()
+        self.kind = f"int{self.bits}"
         refuse_any(
             {
-                f"its experts have {self.bits} bits": self.bits != 4,
+                f"its experts have {self.bits} bits": self.bits not in (4, 8),
                 "its experts are stored in activation order": self.is_reordered,
             }
         )
+        if self.bits == 8:
+            self.parts, size = self.parts[:2], max(self.group_size or 0, 0)
+            slower = f"anywarp's Hopper kernels take int8 in groups of {self.multiple}, not {size}"
+            refuse_any(
+                {
+                    "its int8 experts have zero points": not self.is_symmetric,
+                    "its int8 experts are in AWQ's layout": self.is_awq,
+                    slower: size % self.multiple,
+                }
+            )
 
     def stored(self, layer: Any, matrix: str) -> list[Tensor]:
         """Transposed, compressed-tensors' matrices are those of gptq_v2."""
@@ -53,12 +63,29 @@ class _Form(packed.Form):
             return QuantizedWeight.from_awq(numbers, scales, points, group_size=group_size)
         given = None if self.is_symmetric else zeros[0]
         return QuantizedWeight.from_gptq(
-            numbers, scales, given, group_size=group_size, checkpoint_format="gptq_v2"
+            numbers,
+            scales,
+            given,
+            group_size=group_size,
+            checkpoint_format="gptq_v2",
+            bits=self.bits,
         )
 
 
+class _W8A8(fp8.Form):
+    """Used in place, and with 16-bit activations, as FP8 is."""
+
+    kind = "int8"
+
+    def weight(self, values: Tensor, scales: Tensor) -> QuantizedWeight:
+        return QuantizedWeight.from_int8(values, scales)
+
+    def choose_kernel(self, method: Any) -> None:
+        """vLLM's own choice serves."""
+
+
 def _gptq(method: Any) -> _Form:
-    """vLLM takes only symmetric ones, and so reads 8 whichever zero points the writer stored."""
+    """vLLM takes only symmetric ones, and so ignores the zero points that the writer stored."""
     config = method.quant_config
     refuse_any({"its GPTQ zero points depend on who wrote them": not config.is_sym})
     parts = "qweight", "scales", "qzeros"
@@ -82,4 +109,5 @@ FORMS = {
     "AutoAWQMoEMethod": _awq,
     "CompressedTensorsWNA16MarlinMoEMethod": _compressed,
     "CompressedTensorsWNA16MoEMethod": _compressed,
+    "CompressedTensorsW8A8Int8MoEMethod": lambda _: _W8A8(),
 }
