@@ -261,6 +261,10 @@ static void hopper_leaves_what_it_does_not_declare(void **state) {
         assert_contains(choice_on_an_h100(&spec), "sm90");
         spec.mlp.activation = AW_SILU;
         case_set_formats(&spec, AW_F8_E4M3_CHANNEL, AW_DTYPE_NONE);
+        assert_contains(choice_on_an_h100(&spec), "sm90");
+        case_set_formats(&spec, AW_INT8_G32, AW_DTYPE_NONE);
+        assert_contains(choice_on_an_h100(&spec), "portable");
+        case_set_formats(&spec, AW_INT4_G128_ORDERED, AW_DTYPE_NONE);
         assert_contains(choice_on_an_h100(&spec), "portable");
     }
 }

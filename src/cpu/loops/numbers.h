@@ -22,7 +22,7 @@ INSTANCE int64_t record_bytes_of(aw_dtype known, aw_dtype dtype) {
 }
 
 /* By which the numbers of FP8 and int8 are too small as fp16, in which they are exact. */
-enum { FP8_SHORTFALL = 1 << 8, INT8_SHORTFALL = 1 << 21 };
+static const float fp8_shortfall = 0x1p8F, int8_shortfall = 0x1p21F;
 
 /* After FP8's shift, a copy of the sign is the exponent's top bit. That must be 0 but in a NaN,
  * whose magnitude alone carries into it. int8's magnitude becomes that of a subnormal. */
@@ -60,7 +60,7 @@ INSTANCE void widen_bytes(const aw_slice *s, int64_t feature, int64_t term, int6
                  ((s->first_term + term) >> scales->column_shift) * scales->column_stride;
     for (int64_t i = 0; i << scales->column_shift < terms; i++, at += scales->column_stride) {
         factors[i] =
-            aw_load_float(scales->data, scales->dtype, at) * (fp8 ? FP8_SHORTFALL : INT8_SHORTFALL);
+            aw_load_float(scales->data, scales->dtype, at) * (fp8 ? fp8_shortfall : int8_shortfall);
     }
     if (fp8) {
         blocks_to_f16(AW_F8_E4M3, from, terms, numbers);
