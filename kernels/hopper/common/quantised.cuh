@@ -48,14 +48,13 @@ template <> __device__ inline uint32_t widen_fp8<bf16>(uint32_t bytes, int half)
     return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
-// In both halves, the power of two at which the type's last bit counts ones.
-template <typename T> constexpr uint32_t kUnits = std::is_same_v<T, bf16> ? 0x43004300 : 0x64006400;
-
 // The same for int8, whose top bit counts -128.
 template <typename T> __device__ inline uint32_t widen_int8(uint32_t bytes, int half) {
+    // In both halves, the power of two at which the type's last bit counts ones.
+    constexpr uint32_t kUnits = std::is_same_v<T, bf16> ? 0x43004300 : 0x64006400;
     const uint32_t spread = __byte_perm(bytes, 0, half == 0 ? 0x4140 : 0x4342);
-    return subtract_pairs<T>(and_or(spread, 0x007F007F, kUnits<T>),
-                             and_or(spread, 0x00800080, kUnits<T>));
+    return subtract_pairs<T>(and_or(spread, 0x007F007F, kUnits),
+                             and_or(spread, 0x00800080, kUnits));
 }
 
 template <typename T, Format kFormat>
@@ -84,20 +83,39 @@ struct RowScales {
     }
 };
 
-// One row's group of int4 weights.
+// One row's group of int4 weights, as (q - z) / kShortfall. That leaves room to read a byte's high
+// number as a subnormal, which saves its shift.
 template <typename T> class Int4Group {
+    static constexpr bool kIsBf16 = std::is_same_v<T, bf16>;
+
   public:
+    static constexpr float kShortfall = kIsBf16 ? 4.0F : 32.0F;
+
     __device__ explicit Int4Group(uint32_t word)
-        : word_(word), zeros_(__byte_perm(word, kUnits<T>, 0x5050)) {}
+        : word_(word), zeros_(__byte_perm(word, kBase, 0x5050)) {}
 
     __device__ float scale() const { return int4_scale(word_); }
 
-    // q - z for the lowest four bits of each half.
-    __device__ uint32_t pair(uint32_t numbers) const {
-        return subtract_pairs<T>(and_or(numbers, 0x000F000F, kUnits<T>), zeros_);
+    // For the low or the high number in the first byte of each half.
+    __device__ uint32_t pair(uint32_t numbers, bool high) const {
+        if (!high) {
+            return subtract_pairs<T>(and_or(numbers, 0x000F000F, kBase), zeros_);
+        }
+        uint32_t pair = numbers & 0x00F000F0;
+        const uint32_t offsets = subtract_pairs<T>(kBase, zeros_);
+        if constexpr (kIsBf16) {
+            asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(kLargest), "r"(offsets));
+        } else {
+            asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(kLargest), "r"(offsets));
+        }
+        return pair;
     }
 
   private:
+    // Powers of two in both halves: 32, whose last bit is worth 1 / kShortfall, and the largest.
+    static constexpr uint32_t kBase = kIsBf16 ? 0x42004200 : 0x50005000;
+    static constexpr uint32_t kLargest = kIsBf16 ? 0x7F007F00 : 0x78007800;
+
     uint32_t word_, zeros_;
 };
 

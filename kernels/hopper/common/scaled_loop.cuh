@@ -1,7 +1,7 @@
 // The main loop for quantised weights (a mixed-input GEMM). A pipeline stage is 128 of K: row tiles
 // of 8 weight rows, and two chunks of inputs. The weights are dequantised in registers on their way
-// to wgmma, each group's products go to accumulators of their own, and those are then scaled and
-// added to the tile's.
+// to wgmma. But for FP4, each group's products go to accumulators of their own, and those are then
+// scaled and added to the tile's.
 #pragma once
 
 #include "hopper/common/main_loop.cuh"
@@ -91,11 +91,11 @@ template <typename T, int kGroups> class Rows<T, kInt4, kGroups> {
     }
 
     __device__ uint4 fragment(int group, int k) const {
-        const auto pair = [&](int half, int shift) {
+        const auto pair = [&](int half, bool high) {
             return Int4Group<T>(words_[group][half])
-                .pair(component(units_[half], k / 2) >> (k % 2 * 8 + shift));
+                .pair(component(units_[half], k / 2) >> k % 2 * 8, high);
         };
-        return {pair(0, 0), pair(1, 0), pair(0, 4), pair(1, 4)};
+        return {pair(0, false), pair(1, false), pair(0, true), pair(1, true)};
     }
 
   private:
@@ -253,21 +253,25 @@ template <typename Blocks, int kMmaN, int kBlocks, int kSums, typename Pipeline>
 __device__ __forceinline__ void fp4_loop_exactly(float (&sums)[kBlocks][kSums],
                                                  const ScaledOperands &from, int k_tiles,
                                                  const Pipeline &pipeline, PipelineState &state) {
+    constexpr int kTogether = kSums > 16 ? kBlocks : 1; // a narrow tile has few registers
     float scales[kBlocks][2];
 #pragma unroll 1
     do {
         pipeline.consumer_wait(state);
-        Fp4Rows<Blocks> rows[kBlocks];
+        const uint64_t inputs = advanced(from.inputs, state.index * (from.stage_bytes >> 4));
 #pragma unroll
-        for (int b = 0; b < kBlocks; ++b) {
-            rows[b].open(from, state.index, b);
-            scales[b][0] = Blocks::scale(rows[b].record(from, state.index, b, 0));
-            scales[b][1] = Blocks::scale(rows[b].record(from, state.index, b, 1));
+        for (int first = 0; first < kBlocks; first += kTogether) {
+            Fp4Rows<Blocks> rows[kTogether];
+#pragma unroll
+            for (int b = first; b < first + kTogether; ++b) {
+                rows[b - first].open(from, state.index, b);
+                scales[b][0] = Blocks::scale(rows->record(from, state.index, b, 0));
+                scales[b][1] = Blocks::scale(rows->record(from, state.index, b, 1));
+            }
+            start_group<bf16, kMmaN, 1, kTogether, 2>(sums + first, rows, 0, inputs,
+                                                      from.input_chunk_bytes, true);
+            wgmma_wait<0>();
         }
-        start_group<bf16, kMmaN, 1, kBlocks, 2>(
-            sums, rows, 0, advanced(from.inputs, state.index * (from.stage_bytes >> 4)),
-            from.input_chunk_bytes, true);
-        wgmma_wait<0>();
         __syncwarp();
         pipeline.consumer_release(state.index);
         state.advance();
@@ -285,7 +289,7 @@ template <typename T, Format kFormat, int kGroups, int kMmaN, int kBlocks, int k
 __device__ __forceinline__ void
 scaled_loop_exactly(float (&sums)[kBlocks][kSums], const ScaledOperands &from, int k_tiles,
                     const Pipeline &pipeline, PipelineState &state) {
-    constexpr int kTogether = kSums <= 16 ? kBlocks : 1; // as registers allow
+    constexpr int kTogether = kSums <= 16 && is_bytes(kFormat) ? kBlocks : 1; // as registers allow
     // Bytes are slow to unpack, and at a middling kMmaN do best all at once while the other
     // warpgroup multiplies.
     constexpr int kBatch = is_bytes(kFormat) && kMmaN >= 64 && kMmaN <= 128 ? 8 : 2;
@@ -316,6 +320,10 @@ scaled_loop_exactly(float (&sums)[kBlocks][kSums], const ScaledOperands &from, i
         pipeline.consumer_release(state.index);
         state.advance();
     } while (--k_tiles > 0);
+#pragma unroll
+    for (int i = 0; kFormat == kInt4 && i < kBlocks * kMmaN / 2; ++i) {
+        sums[i / (kMmaN / 2)][i % (kMmaN / 2)] *= Int4Group<T>::kShortfall;
+    }
 }
 
 // As main_loop. To keep the code short, most of the instructions take a multiple of 32 tokens.
@@ -324,7 +332,9 @@ __device__ __forceinline__ void scaled_loop(float (&sums)[kBlocks][kSums],
                                             const ScaledOperands &from, int m, int k_tiles,
                                             const Pipeline &pipeline, PipelineState &state) {
     if constexpr (kMmaN < 2 * kSums) {
-        constexpr int kNext = is_bytes(kFormat) && kBlocks == 2 ? kMmaN + 16 : kMmaN / 32 * 32 + 32;
+        constexpr int kNext = kMmaN == 8                          ? 16
+                              : is_bytes(kFormat) && kBlocks == 2 ? kMmaN + 16
+                                                                  : kMmaN / 32 * 32 + 32;
         constexpr int kWider = kNext < 2 * kSums ? kNext : 2 * kSums;
         if (m > kMmaN) {
             scaled_loop<T, kFormat, kWider>(sums, from, m, k_tiles, pipeline, state);

@@ -45,6 +45,7 @@ template <typename T, int N> struct Wgmma;
 // clang-format off
 #define AW_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define AW_SUMS_8 "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
 #define AW_SUMS_16 AW_EIGHT(0)
 #define AW_SUMS_32 AW_SUMS_16, AW_EIGHT(8)
 #define AW_SUMS_48 AW_SUMS_32, AW_EIGHT(16)
@@ -61,7 +62,8 @@ template <typename T, int N> struct Wgmma;
 #define AW_SUMS_224 AW_SUMS_208, AW_EIGHT(104)
 #define AW_SUMS_240 AW_SUMS_224, AW_EIGHT(112)
 #define AW_SUMS_256 AW_SUMS_240, AW_EIGHT(120)
-#define AW_OPERANDS_16 "%3, %4, %5, %6, %7, %8, %9, %10"
+#define AW_OPERANDS_8 "%3, %4, %5, %6"
+#define AW_OPERANDS_16 AW_OPERANDS_8 ", %7, %8, %9, %10"
 #define AW_OPERANDS_32 AW_OPERANDS_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
 #define AW_OPERANDS_48 AW_OPERANDS_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
 #define AW_OPERANDS_64 AW_OPERANDS_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
@@ -102,6 +104,7 @@ template <typename T, int N> struct Wgmma;
     AW_DEFINE_WGMMA_FOR(bf16, N, two, two ", " two_more) AW_DEFINE_WGMMA_FOR(f16, N, two, two ", " two_more)
 // clang-format on
 
+AW_DEFINE_WGMMA(8, "%7, %8", "%9, %10")
 AW_DEFINE_WGMMA(16, "%11, %12", "%13, %14")
 AW_DEFINE_WGMMA(32, "%19, %20", "%21, %22")
 AW_DEFINE_WGMMA(48, "%27, %28", "%29, %30")

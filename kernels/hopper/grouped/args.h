@@ -19,9 +19,13 @@ enum {
     AW_SCALED_NARROW_TILE_M = 32,
     AW_BYTE_WIDE_TILE_M = 112,
     AW_PACKED_WIDE_TILE_M = 96,
-    AW_STRIP_N = 256,  /* of one token: what a warp sums with 16 bytes a lane */
-    AW_WARP_STRIPS = 4 /* that a warp sums at a time */
+    AW_PACKED_NARROW_BLOCKS = 2, /* on an SM: unpacking needs more warps than one block has */
+    AW_STRIP_N = 256,            /* of one token: what a warp sums with 16 bytes a lane */
+    AW_WARP_STRIPS = 4           /* that a warp sums at a time */
 };
+
+/* Each block also takes 1 KiB for the system. */
+#define AW_GROUPED_SHARED_BYTES(blocks) ((AW_HOPPER_SHARED_BYTES + 1024) / (blocks)-1024)
 
 typedef enum aw_grouped_epilogue {
     AW_STORE_GATED,   /* a tile's two boxes are gate and up */

@@ -13,7 +13,7 @@
 //                job's rows, waits for the jobs that it needs, and posts it (job_posted)
 //   warp 1       tells other blocks of a finished job (job_done), and frees its entry (job_free)
 //   warps 2, 3   producers: fill a stage (stage_empty), with weights by TMA and input rows gathered
-//                by cp.async (stage_full); warp 3 adds the scales of FP8
+//                by cp.async (stage_full)
 //   consumers    run the main loop and an epilogue (epilogue.cuh), or the weighted sum (sum.cuh)
 //
 // Under PDL (programmatic dependent launch), only the set-up overlaps the previous kernel.
@@ -31,6 +31,10 @@ namespace aw {
 constexpr int kProducers = 2 * kLanes;
 constexpr int kPostedJobs = 3;
 
+__host__ __device__ constexpr int resident_blocks(Format format, int tile_m) {
+    return is_packed(format) && tile_m == AW_SCALED_NARROW_TILE_M ? AW_PACKED_NARROW_BLOCKS : 1;
+}
+
 // kAny has the epilogues of every expert. They triple the code, which would cost SwiGLU up to 3%.
 template <typename T, Format kFormat, bool kAny, int kConsumers, int kTileM, int kStages>
 struct Grouped {
@@ -42,6 +46,7 @@ struct Grouped {
     static constexpr int kChunks = kFormat == kPlain ? 1 : 2;
     static constexpr int kTileK = kChunks * AW_CHUNK_COLUMNS;
     static constexpr int kConsumerWarps = kConsumers * kWarpgroup / kLanes;
+    static constexpr int kResident = resident_blocks(kFormat, kTileM);
     using Sums = float[2][kTileM / 2];
 
     struct Stage {
@@ -59,7 +64,7 @@ struct Grouped {
         Barrier job_posted[kPostedJobs], job_done[kPostedJobs], job_free[kPostedJobs];
         Barrier want_job;
     };
-    static_assert(sizeof(Shared) <= AW_HOPPER_SHARED_BYTES, "too many stages");
+    static_assert(sizeof(Shared) <= AW_GROUPED_SHARED_BYTES(kResident), "too many stages");
 
     const aw_grouped_args &args;
     Shared &shared;
@@ -320,8 +325,8 @@ struct Grouped {
             if constexpr (kFormat == kPlain) {
                 main_loop<T>(sums, from, m, k_tiles, *this, state);
             } else {
-                scaled_loop<T, kFormat>(sums, scaled_operands(job, n, warp, gated), m, k_tiles,
-                                        *this, state);
+                scaled_loop<T, kFormat, kResident == 1 ? 16 : 8>(
+                    sums, scaled_operands(job, n, warp, gated), m, k_tiles, *this, state);
             }
             const Output out = {product.output, m, n + warp * (gated ? 16 : 32), end};
             Transposer(&transposers)[2] = shared.transposers[warp];
@@ -370,7 +375,7 @@ struct Grouped {
         const int warp = uniform(warp_index());
         if (warp < kWarpgroup / kLanes) {
             if (kConsumers > 1) {
-                shrink_registers<kFormat == kPlain ? 72 : 56>();
+                shrink_registers<kResident == 2 ? 32 : kFormat == kPlain ? 72 : 56>();
             }
             if (warp == 0) {
                 block.schedule();
@@ -381,7 +386,7 @@ struct Grouped {
             }
         } else {
             if (kConsumers > 1) {
-                grow_registers<kFormat == kPlain ? 216 : 224>();
+                grow_registers<kResident == 2 ? 104 : kFormat == kPlain ? 216 : 224>();
             }
             block.consume();
         }
@@ -391,7 +396,8 @@ struct Grouped {
 } // namespace aw
 
 #define AW_GROUPED_ENTRY(name, T, format, any, consumers, tile_m, stages)                          \
-    extern "C" __global__ void __launch_bounds__((consumers + 1) * aw::kWarpgroup, 1)              \
+    extern "C" __global__ void __launch_bounds__((consumers + 1) * aw::kWarpgroup,                 \
+                                                 aw::resident_blocks(format, tile_m))              \
         name(const __grid_constant__ aw_grouped_args args) {                                       \
         aw::Grouped<T, format, any, consumers, tile_m, stages>::run(args);                         \
     }
@@ -402,12 +408,12 @@ struct Grouped {
 AW_GROUPED_ENTRIES(narrow, kPlain, AW_NARROW_CONSUMERS, AW_NARROW_TILE_M, 8)
 AW_GROUPED_ENTRIES(narrow_fp8, kFp8, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 5)
 AW_GROUPED_ENTRIES(narrow_int8, kInt8, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 5)
-AW_GROUPED_ENTRIES(narrow_int4, kInt4, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 7)
+AW_GROUPED_ENTRIES(narrow_int4, kInt4, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 3)
 AW_GROUPED_ENTRIES(wide, kPlain, AW_WIDE_CONSUMERS, AW_WIDE_TILE_M, 4)
 AW_GROUPED_ENTRIES(wide_fp8, kFp8, AW_SCALED_CONSUMERS, AW_BYTE_WIDE_TILE_M, 3)
 AW_GROUPED_ENTRIES(wide_int8, kInt8, AW_SCALED_CONSUMERS, AW_BYTE_WIDE_TILE_M, 3)
 AW_GROUPED_ENTRIES(wide_int4, kInt4, AW_SCALED_CONSUMERS, AW_PACKED_WIDE_TILE_M, 4)
-AW_FOR_FP4(AW_GROUPED_ENTRY, narrow, false, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 7)
-AW_FOR_FP4(AW_GROUPED_ENTRY, any_narrow, true, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 7)
+AW_FOR_FP4(AW_GROUPED_ENTRY, narrow, false, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 3)
+AW_FOR_FP4(AW_GROUPED_ENTRY, any_narrow, true, AW_SCALED_CONSUMERS, AW_SCALED_NARROW_TILE_M, 3)
 AW_FOR_FP4(AW_GROUPED_ENTRY, wide, false, AW_SCALED_CONSUMERS, AW_PACKED_WIDE_TILE_M, 4)
 AW_FOR_FP4(AW_GROUPED_ENTRY, any_wide, true, AW_SCALED_CONSUMERS, AW_PACKED_WIDE_TILE_M, 4)

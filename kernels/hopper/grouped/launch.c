@@ -5,16 +5,17 @@
 const aw_grouped_config *aw_grouped_config_for(aw_tile_size size, aw_dtype weights) {
     static const aw_grouped_config configs[AW_TILE_SIZES][AW_LOADER_COUNT] = {
         [AW_NARROW][AW_LOADER_PLAIN] = {AW_ENTRY_narrow_bf16, AW_NARROW_CONSUMERS, AW_NARROW_TILE_M,
-                                        512},
+                                        512, 1},
         [AW_NARROW][AW_LOADER_FP8] = {AW_ENTRY_narrow_bf16, AW_SCALED_CONSUMERS,
-                                      AW_SCALED_NARROW_TILE_M, 512},
+                                      AW_SCALED_NARROW_TILE_M, 512, 1},
         [AW_NARROW][AW_LOADER_INT4] = {AW_ENTRY_narrow_bf16, AW_SCALED_CONSUMERS,
-                                       AW_SCALED_NARROW_TILE_M, 512},
-        [AW_WIDE][AW_LOADER_PLAIN] = {AW_ENTRY_wide_bf16, AW_WIDE_CONSUMERS, AW_WIDE_TILE_M, 512},
+                                       AW_SCALED_NARROW_TILE_M, 512, AW_PACKED_NARROW_BLOCKS},
+        [AW_WIDE][AW_LOADER_PLAIN] = {AW_ENTRY_wide_bf16, AW_WIDE_CONSUMERS, AW_WIDE_TILE_M, 512,
+                                      1},
         [AW_WIDE][AW_LOADER_FP8] = {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, AW_BYTE_WIDE_TILE_M,
-                                    1024},
+                                    1024, 1},
         [AW_WIDE][AW_LOADER_INT4] = {AW_ENTRY_wide_bf16, AW_SCALED_CONSUMERS, AW_PACKED_WIDE_TILE_M,
-                                     512}};
+                                     512, 1}};
     return &configs[size][AW_IS_PACKED(weights) ? AW_LOADER_INT4 : aw_loader_of(weights)];
 }
 
@@ -76,9 +77,9 @@ aw_status aw_launch_grouped(aw_gpu *gpu, const aw_grouped_config *config, aw_dty
     const int any = AW_ENTRY_any_narrow_bf16 - AW_ENTRY_narrow_bf16;
     const aw_entry entry = (aw_entry)(config->entry + (is_plain(args) ? 0 : any));
     const aw_launch launch = {.entry = aw_hopper_entry(entry, (aw_dtype)args->weight_dtype, dtype),
-                              .blocks = aw_gpu_props(gpu)->processors,
+                              .blocks = (int64_t)config->blocks * aw_gpu_props(gpu)->processors,
                               .threads = (config->consumers + 1) * 128,
-                              .shared_bytes = AW_HOPPER_SHARED_BYTES,
+                              .shared_bytes = AW_GROUPED_SHARED_BYTES(config->blocks),
                               .pdl = true};
     return aw_gpu_launch(gpu, &launch, args, stream);
 }

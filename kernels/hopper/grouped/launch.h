@@ -9,7 +9,8 @@
 typedef struct aw_grouped_config {
     aw_entry entry;
     int consumers, tile_m;
-    int job_k; /* the least K that a job's tiles have together, to hide the search for the next */
+    int job_k;  /* the least K that a job's tiles have together, to hide the search for the next */
+    int blocks; /* on each SM */
 } aw_grouped_config;
 
 const aw_grouped_config *aw_grouped_config_for(aw_tile_size size, aw_dtype weights);

@@ -18,7 +18,8 @@ __device__ inline const char *own_bytes(const char *box, int chunk, int half) {
 
 // By how many runs a lane's inputs in a chunk lie before their place.
 struct WholeChunks {
-    static constexpr bool kOneScale = false; // for all of a row
+    static constexpr bool kOneScale = false;  // for all of a row
+    static constexpr float kShortfall = 1.0F; // by which the sums come out too small
     __device__ static int setback(int) { return 0; }
 };
 
@@ -63,6 +64,7 @@ template <typename T, int kGroupCount> struct Int4Chunk : WholeChunks {
     static constexpr int kRuns = 4;
     static constexpr int kGroups = kGroupCount;
     static constexpr int kGroupRuns = kRuns / kGroups;
+    static constexpr float kShortfall = Int4Group<T>::kShortfall;
     uint4 units[2];
     uint32_t words[2];
 
@@ -83,7 +85,10 @@ template <typename T, int kGroupCount> struct Int4Chunk : WholeChunks {
 
     __device__ uint32_t pair(int box, int run, int i) const {
         const int place = kGroups == 1 ? run : input_run(run) % 4;
-        return Int4Group<T>(words[box]).pair(component(units[box], i) >> 4 * place);
+        // In groups of 32, each lane has a place of its own.
+        const bool high = kGroups < 4 && run % 2 == 1;
+        const int shift = kGroups < 4 ? place / 2 * 8 : place * 4;
+        return Int4Group<T>(words[box]).pair(component(units[box], i) >> shift, high);
     }
     __device__ float scale(int box, int) const { return Int4Group<T>(words[box]).scale(); }
 };
@@ -94,6 +99,7 @@ template <typename Blocks> struct Fp4Chunk {
     static constexpr int kRuns = 4;
     static constexpr int kGroups = 1;
     static constexpr bool kOneScale = true;
+    static constexpr float kShortfall = 1.0F;
     static constexpr int kScales = AW_UNIT_COLUMNS / Blocks::kColumns;
     int short_chunk;
     uint4 units[2];
@@ -127,8 +133,8 @@ template <typename Blocks> struct Fp4Chunk {
     __device__ float scale(int box, int) const { return Blocks::scale(records[box]); }
 };
 
-// Adds `chunks` chunks to the sums of 8 tokens, once wait() has returned. A run's inputs are loaded
-// a chunk ahead, into the registers that it has just used.
+// Sums `chunks` chunks for 8 tokens, from zeros, once wait() has returned. A run's inputs are
+// loaded a chunk ahead, into the registers that it has just used.
 template <typename T, typename Chunk, typename Wait>
 __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box, int box_bytes,
                                            const char *input, int chunks, float (&sums)[4],
@@ -178,6 +184,10 @@ __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box,
     }
     if (Chunk::kOneScale) {
         end_group(0);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        sums[i] *= Chunk::kShortfall;
     }
 }
 
