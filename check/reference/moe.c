@@ -81,6 +81,34 @@ static bounded *token_of(const aw_tensor *x, int64_t token) {
     return values;
 }
 
+/* A value and its tolerance, side by side, since the tests spend most of their time on these sums.
+ */
+typedef double lanes __attribute__((vector_size(2 * sizeof(double))));
+
+typedef struct dot_sums {
+    lanes terms, squares;
+} dot_sums;
+
+static inline void add_term(dot_sums *sums, double weight, const bounded *input) {
+    const lanes term = weight * (lanes){input->value, input->tolerance};
+    sums->terms += term;
+    sums->squares += term * term;
+}
+
+/* In two chains, since each addition waits for the one before. */
+static dot_sums add_terms(dot_sums even, const double *weights, const bounded *inputs,
+                          int64_t count) {
+    dot_sums odd = {0};
+    for (int64_t i = 0; i + 1 < count; i += 2) {
+        add_term(&even, weights[i], &inputs[i]);
+        add_term(&odd, weights[i + 1], &inputs[i + 1]);
+    }
+    if (count % 2) {
+        add_term(&even, weights[count - 1], &inputs[count - 1]);
+    }
+    return (dot_sums){even.terms + odd.terms, even.squares + odd.squares};
+}
+
 /* One row of a matrix times a vector, whose elements' errors count as independent. */
 static bounded dot(const factor *matrix, int64_t row, const bounded *vector) {
     enum { RUN = 128 };
@@ -92,28 +120,22 @@ static bounded dot(const factor *matrix, int64_t row, const bounded *vector) {
     if (skipped > 0) {
         scaled.data = (char *)scaled.data + skipped * scaled.stride[1];
     }
-    double total = 0;
-    double squares = 0;
-    double error_squares = 0;
+    dot_sums sums = {0};
     for (int64_t first = 0; first < depth; first += RUN) {
         const int64_t count = aw_min(RUN, depth - first);
         double weights[RUN];
         weight_values(&scaled, matrix->scales, matrix->matrix, scaled_row, first, count, weights);
-        for (int64_t i = 0; i < count; i++) {
-            const bounded *input =
-                &vector[ordered ? weight_input(&scaled, matrix->scales, matrix->matrix, first + i)
-                                : first + i];
-            const double term = weights[i] * input->value;
-            const double error = weights[i] * input->tolerance;
-            total += term;
-            squares += term * term;
-            error_squares += error * error;
+        bounded gathered[RUN];
+        for (int64_t i = 0; ordered && i < count; i++) {
+            gathered[i] = vector[weight_input(&scaled, matrix->scales, matrix->matrix, first + i)];
         }
+        sums = add_terms(sums, weights, ordered ? gathered : vector + first, count);
     }
     /* Few errors cannot reach the spread: at worst they add up to sqrt(n) times their root. */
     const double spread = fmin(TOLERANCE_SPREAD, sqrt((double)depth));
-    return (bounded){total, spread * sqrt(error_squares) +
-                                tolerance_of_sum(matrix->dtype, depth, total, squares)};
+    return (bounded){sums.terms[0],
+                     spread * sqrt(sums.squares[1]) +
+                         tolerance_of_sum(matrix->dtype, depth, sums.terms[0], sums.squares[0])};
 }
 
 /* The same, times an optional weight, and plus the row's bias. */
