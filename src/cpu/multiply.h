@@ -57,7 +57,7 @@ static inline void aw_add_scaled(float *restrict to, float factor, const float *
     }
 }
 
-/* The loops take any block of scales whose sides are powers of two, from 32 to 128 columns. */
+/* Of bytes, the loops take a scale for each 32 or 128 columns, or for a whole row. */
 #define AW_CPU_FORMATS                                                                             \
     (AW_FP8_FORMATS | AW_INT8_FORMATS | AW_INT4_FORMATS | AW_ORDERED_FORMATS | AW_FP4_FORMATS)
 

@@ -31,7 +31,6 @@ typedef struct dot_job {
     /* Of FP8 and int8: one step's rows as fp16, and the factors of their groups. */
     uint16_t (*numbers)[PIECE_WORDS];
     float (*factors)[PIECE_WORDS / AW_UNIT_COLUMNS];
-    int64_t group_terms;
     const char *lines[BLOCK_FEATURES]; /* of unquantised weights: the rows, by step and run */
     const float *inputs;
     float *sums;
@@ -154,8 +153,8 @@ INSTANCE void end_group(int rows, int features, const vector *sums, const vector
     }
 }
 
-INSTANCE void add_byte_groups(int rows, const dot_job *job, int64_t run, int64_t step,
-                              vector *totals) {
+INSTANCE void add_byte_groups(int group_terms, int rows, const dot_job *job, int64_t run,
+                              int64_t step, vector *totals) {
     const int features = dot_features(AW_F8_E4M3, rows);
     const char *from[RUNS];
     UNROLLED for (int f = 0; f < features; f++) {
@@ -164,14 +163,14 @@ INSTANCE void add_byte_groups(int rows, const dot_job *job, int64_t run, int64_t
     const uint16_t *numbers = job->numbers[run];
     const float *inputs = job->inputs;
     uintptr_t ahead = job->ahead;
-    for (int64_t group = 0, term = 0; term < job->terms; group++, term += job->group_terms) {
+    for (int64_t group = 0, term = 0; term < job->terms; group++, term += group_terms) {
         if (term % AW_FP8_BLOCK == 0) {
             ahead = fetch_record(features, from, ahead, job->fetch_step);
         }
         vector sums[TILE_SUMS];
         vector factors[RUNS];
         clear_sums(rows * features, sums);
-        for (const float *end = inputs + job->group_terms; inputs != end;) {
+        for (const float *end = inputs + group_terms; inputs != end;) {
             UNROLLED for (int part = 0; part < UNIT_VECTORS;
                           part++, inputs += LANES, numbers += LANES) {
                 UNROLLED for (int64_t f = 0; f < features; f++) {
@@ -305,7 +304,8 @@ INSTANCE void multiply_dot_tile(aw_dtype dtype, bool fp4, int rows, const dot_jo
     vector sums[TILE_SUMS];
     clear_sums((int)aw_round_up((int64_t)rows * features, 4), sums);
     if (is_bytes(dtype)) {
-        add_byte_groups(rows, job, run, step, sums);
+        add_byte_groups(dtype == AW_F8_E4M3 ? AW_FP8_BLOCK : AW_UNIT_COLUMNS, rows, job, run, step,
+                        sums);
     } else if (is_packed(dtype)) {
         add_records(dtype, fp4, rows, job, run, step, sums);
     } else {
@@ -350,8 +350,13 @@ INSTANCE void multiply_fp4_rows(aw_dtype dtype, int rows, dot_job *job) {
 }
 
 /* Apart, so that the compiler shares out the registers for each alone. */
+/* Once they are fp16, bytes differ only in their groups. These types stand for 128 and 32. */
 static __attribute__((noinline)) void multiply_byte_rows(int rows, dot_job *job) {
     multiply_dot_rows(AW_F8_E4M3, rows, job);
+}
+
+static __attribute__((noinline)) void multiply_g32_byte_rows(int rows, dot_job *job) {
+    multiply_dot_rows(AW_INT8_CHANNEL, rows, job);
 }
 
 static __attribute__((noinline)) void multiply_int4_rows(int rows, dot_job *job) {
@@ -391,7 +396,8 @@ static void multiply_piece(const aw_slice *s, int tiles, dot_job *job) {
         job->inputs = s->inputs + row * AW_STREAMED_STRIDE + job->first_term / WORD_TERMS;
         job->sums = s->sums + row * AW_SUMS_STRIDE;
         if (is_bytes(s->weights.dtype)) {
-            multiply_byte_rows(rows, job);
+            (1 << s->scales.column_shift == AW_FP8_BLOCK ? multiply_byte_rows
+                                                         : multiply_g32_byte_rows)(rows, job);
         } else if (is_packed(s->weights.dtype)) {
             multiply_packed_rows(rows, job);
         } else {
@@ -478,7 +484,6 @@ static void dots(const aw_slice *s) {
     float factors[RUNS][PIECE_WORDS / AW_UNIT_COLUMNS];
     dot_job job = {.numbers = (uint16_t(*)[PIECE_WORDS])s->panel,
                    .factors = factors,
-                   .group_terms = INT64_C(1) << s->scales.column_shift,
                    .features = s->features,
                    .runs = runs,
                    .run_features = aw_round_up(aw_ceil_div(s->features, runs), together),
