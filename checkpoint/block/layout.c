@@ -5,11 +5,12 @@
 
 block_formats formats_of_experts(aw_dtype format, bool shared_too) {
     const aw_dtype shared = shared_too ? format : AW_DTYPE_NONE;
-    return (block_formats){.sets[0].of = {[PART_GATE_UP] = format,
-                                          [PART_DOWN] = format,
-                                          [PART_SHARED_GATE_PROJ] = shared,
-                                          [PART_SHARED_UP_PROJ] = shared,
-                                          [PART_SHARED_DOWN_PROJ] = shared}};
+    const set_formats only = {.of = {[PART_GATE_UP] = format,
+                                     [PART_DOWN] = format,
+                                     [PART_SHARED_GATE_PROJ] = shared,
+                                     [PART_SHARED_UP_PROJ] = shared,
+                                     [PART_SHARED_DOWN_PROJ] = shared}};
+    return (block_formats){.sets = {only}};
 }
 
 block_formats published_formats(aw_dtype format) {
