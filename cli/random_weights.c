@@ -140,10 +140,8 @@ static aw_status fill_orders(aw_context *context, const aw_tensor *orders, rando
     if (!drawn) {
         return AW_FAIL(AW_OUT_OF_MEMORY, "too little memory to draw activation orders");
     }
-    for (int64_t i = 0; i < orders->bytes / (int64_t)sizeof *drawn; i++) {
-        const int64_t other = i - random_below(random, i % columns + 1);
-        drawn[i] = drawn[other];
-        drawn[other] = (int32_t)(i % columns);
+    for (int64_t i = 0; i < orders->bytes / (int64_t)sizeof *drawn; i += columns) {
+        random_order(random, drawn + i, columns, 1);
     }
     const aw_status status = aw_copy_to_device(context, orders->data, drawn, orders->bytes, stream);
     free(drawn);

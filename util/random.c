@@ -25,3 +25,11 @@ void random_fill(random_state *random, void *memory, aw_dtype dtype, int64_t cou
         aw_store_float(memory, dtype, i, random_centered(random, deviation));
     }
 }
+
+void random_order(random_state *random, int32_t *order, int64_t count, int64_t step) {
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t other = random_below(random, i + 1);
+        order[i * step] = order[other * step];
+        order[other * step] = (int32_t)i;
+    }
+}

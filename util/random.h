@@ -21,4 +21,7 @@ float random_centered(random_state *random, float deviation);
 void random_fill(random_state *random, void *memory, aw_dtype dtype, int64_t count,
                  float deviation);
 
+/* The numbers below `count` in a random order, `step` elements apart. */
+void random_order(random_state *random, int32_t *order, int64_t count, int64_t step);
+
 #endif

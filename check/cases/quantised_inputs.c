@@ -140,14 +140,10 @@ static void fill_int4(const drawing *how, const aw_tensor *view, aw_dtype scale_
 
 /* Each matrix's is a shuffle of its own. */
 static void fill_orders(const drawing *how, const aw_tensor *orders) {
-    const int64_t step = orders->stride[orders->rank - 1];
+    const int last = orders->rank - 1;
     for (int64_t matrix = 0; matrix < row_count(orders); matrix++) {
-        int32_t *order = (int32_t *)orders->data + start_of_row(orders, matrix);
-        for (int64_t i = 0; i < orders->shape[orders->rank - 1]; i++) {
-            const int64_t other = random_below(how->random, i + 1);
-            order[i * step] = order[other * step];
-            order[other * step] = (int32_t)i;
-        }
+        random_order(how->random, (int32_t *)orders->data + start_of_row(orders, matrix),
+                     orders->shape[last], orders->stride[last]);
     }
 }
 
