@@ -65,6 +65,7 @@
     X(stream_gemv.ramp_us, 0.5)                                                                    \
     X(stream_gemv.token_slowness, 0.006)                                                           \
     X(stream_gemv.many_us, 0.82)                                                                   \
+    X(stream_gemv.small_millions, 10)                                                              \
     X(stream_gemv.round_us, 1.05)                                                                  \
     X(stream_gemv.many_round_us, 1.6)                                                              \
     X(stream_moe.start_us[AW_LOADER_PLAIN], 5)                                                     \

@@ -81,6 +81,7 @@ typedef struct aw_dense_costs {
 typedef struct aw_stream_gemv_costs {
     double start_us, ramp_us;
     double token_slowness, many_us; /* the second for a million weights */
+    double small_millions;          /* of weights, up to which many_us does not count */
     double round_us, many_round_us;
     double quantised_start_us, quantised_token_us;
     /* For a million quantised weights. */

@@ -40,9 +40,11 @@ static double stream_cost(const aw_device_props *props, const aw_problem *proble
     }
     const double read_us =
         c->ramp_us + aw_own_memory_us(props, &p) * (1 + c->token_slowness * (double)p.m);
-    /* Every tile reads all of x from L2, which then sets the pace. */
+    /* Every tile reads all of x from L2, which then sets the pace. A small layer wins that back in
+     * a decode step, where it overlaps its neighbours better than the dense kernel does. */
+    const double millions = 1e-6 * (double)p.n * (double)p.k;
     const double many_us =
-        fmax(rounds * c->many_round_us, c->many_us * 1e-6 * (double)p.n * (double)p.k);
+        fmax(rounds * c->many_round_us, millions > c->small_millions ? c->many_us * millions : 0);
     return c->start_us + fmax(read_us, many ? many_us : rounds * c->round_us);
 }
 
