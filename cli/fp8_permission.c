@@ -54,21 +54,19 @@ void close_fp8_permission(aw_context *context, const fp8_permission *self) {
     }
 }
 
-bool is_fp8_format(int32_t format) { return aw_format_of(format)->numbers == AW_F8_E4M3; }
-
 void permit_layer(const fp8_permission *self, aw_linear_desc *layer) {
-    const bool allowed = self->request.asked && is_fp8_format(layer->weight.dtype);
+    const bool allowed = self->request.asked && aw_is_fp8(layer->weight.dtype);
     layer->fp8_activations = allowed ? &self->layer : NULL;
 }
 
 void permit_block(const fp8_permission *self, bool on_host, aw_moe_desc *block) {
-    const bool allowed = self->request.asked && is_fp8_format(block->gate_up.dtype) &&
-                         is_fp8_format(block->down.dtype);
+    const bool allowed =
+        self->request.asked && aw_is_fp8(block->gate_up.dtype) && aw_is_fp8(block->down.dtype);
     block->fp8_activations = !allowed ? NULL : (on_host ? &self->on_host : &self->experts);
 }
 
 static double fp8_weights_of(const aw_tensor *weights) {
-    return is_fp8_format(weights->dtype)
+    return aw_is_fp8(weights->dtype)
                ? (double)(weights->shape[weights->rank - 2] * weights->shape[weights->rank - 1])
                : 0;
 }

@@ -26,8 +26,6 @@ aw_status open_fp8_permission(aw_context *context, aw_stream stream, fp8_request
                               fp8_permission *self);
 void close_fp8_permission(aw_context *context, const fp8_permission *self);
 
-bool is_fp8_format(int32_t format);
-
 /* Each gives the call the permission if there is one, and its weights are FP8. */
 void permit_layer(const fp8_permission *self, aw_linear_desc *layer);
 void permit_block(const fp8_permission *self, bool on_host, aw_moe_desc *block);

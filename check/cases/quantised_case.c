@@ -16,15 +16,13 @@ bool case_is_quantised(const test_case *spec) {
     return q->first || q->down || q->shared_first || q->shared_down;
 }
 
-static bool is_fp8(aw_dtype format) { return aw_format_of(format)->numbers == AW_F8_E4M3; }
-
 bool case_allows_fp8(const test_case *spec) {
-    if (!spec->fp8.allowed || !is_fp8(spec->quantised.first)) {
+    if (!spec->fp8.allowed || !aw_is_fp8(spec->quantised.first)) {
         return false;
     }
     return spec->op == AW_OP_DENSE ? spec->product.call == CALL_LINEAR
                                    : (spec->op == AW_OP_EXPERTS || spec->op == AW_OP_MOE) &&
-                                         is_fp8(spec->quantised.down);
+                                         aw_is_fp8(spec->quantised.down);
 }
 
 aw_dtype case_weight_dtype(const test_case *spec, role which) {

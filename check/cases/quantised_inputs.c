@@ -86,7 +86,7 @@ static void fill_bytes(const drawing *how, const aw_tensor *view) {
     const int64_t distinct = aw_min(row_count(view), lone ? FINITE_CODES : DISTINCT_ROWS);
     uint8_t *pool = allocate_or_stop(distinct * columns);
     for (int64_t i = 0; i < distinct * columns; i++) {
-        pool[i] = random_code(how, aw_format_of(view->dtype)->numbers == AW_F8_E4M3);
+        pool[i] = random_code(how, aw_is_fp8(view->dtype));
     }
     for (int64_t row = 0; lone && row < distinct; row++) {
         pool[row * columns + random_below(how->random, columns)] = finite_code(row);

@@ -98,10 +98,6 @@ static int64_t depth_of(const factor *matrix) {
     return matrix->weight.shape[matrix->weight.rank - 1];
 }
 
-static bool is_fp8(const factor *matrix) {
-    return aw_format_of(matrix->weight.dtype)->numbers == AW_F8_E4M3;
-}
-
 static int64_t stored_row(const factor *matrix, int64_t row) {
     return matrix->first_row + row * matrix->row_step;
 }
@@ -154,7 +150,7 @@ static bounded dot(const factor *matrix, int64_t row, dot_input inputs) {
     if (skipped > 0) {
         scaled.data = (char *)scaled.data + skipped * scaled.stride[1];
     }
-    if (inputs.rounded && is_fp8(matrix)) {
+    if (inputs.rounded && aw_is_fp8(matrix->weight.dtype)) {
         return fp8_dot(inputs.rounded, &scaled, matrix->scales, matrix->matrix, scaled_row,
                        inputs.moves);
     }
@@ -222,7 +218,7 @@ static bool add_expert(const expert *self, const bounded *input_weight, bounded 
                        token_sum *sum) {
     const int32_t dtype = self->down.dtype;
     const int64_t width = depth_of(&self->down);
-    const bool to_fp8 = sum->x.rounded && is_fp8(&self->down);
+    const bool to_fp8 = sum->x.rounded && aw_is_fp8(self->down.weight.dtype);
     fp8_row row = fp8_row_create(width);
     if (!row.values) {
         return false;

@@ -219,7 +219,7 @@ static bool find_formats(fixture *self) {
 static bool keep_only_fp8(fixture *self) {
     int64_t kept = 0;
     for (int64_t i = 0; i < self->format_count; i++) {
-        if (aw_format_of(self->formats[i])->numbers == AW_F8_E4M3) {
+        if (aw_is_fp8(self->formats[i])) {
             self->formats[kept++] = self->formats[i];
         }
     }
@@ -250,7 +250,7 @@ bool fixture_run(fixture *self, const fixture_test *test, aw_op op, uint64_t tes
     const int64_t step = self->quick && count > 1 ? 2 : 1;
     for (int64_t i = (int64_t)(test_number + (op == AW_OP_MOE)) % step; i < count; i += step) {
         self->format = test->weights >= IN_EVERY_FORMAT ? self->formats[i] : AW_DTYPE_NONE;
-        if (test->weights != IN_FP8 || aw_format_of(self->format)->numbers == AW_F8_E4M3) {
+        if (test->weights != IN_FP8 || aw_is_fp8(self->format)) {
             test->run(self);
         }
     }

@@ -4,12 +4,9 @@
 
 #include <math.h>
 
-static bool is_fp8(const aw_tensor *part) {
-    return aw_format_of(part->dtype)->numbers == AW_F8_E4M3;
-}
-
 bool takes_fp8_activations(const fp8_request *request, const set_layout *set) {
-    return request->asked && is_fp8(&set->parts[PART_GATE_UP]) && is_fp8(&set->parts[PART_DOWN]);
+    return request->asked && aw_is_fp8(set->parts[PART_GATE_UP].dtype) &&
+           aw_is_fp8(set->parts[PART_DOWN].dtype);
 }
 
 /* Of a matrix, or one for each of a stack's. NaN stands for a scale that is unusable. */

@@ -129,7 +129,7 @@ static json_t *result_json(const bench_device *device, const gemm_result *result
         {0},
     };
     const double flops = product_flops(result->shape);
-    const bool in_fp8 = device->fp8.request.asked && is_fp8_format(result->shape->format);
+    const bool in_fp8 = device->fp8.request.asked && aw_is_fp8(result->shape->format);
     const bench_work work = {result->calls, product_bytes(result->shape), flops,
                              result->arithmetic_rate, in_fp8 ? flops : 0};
     return json_add_fields(

@@ -226,7 +226,7 @@ static bool settle_formats(bench_options *options) {
     bool has_fp8 = false;
     for (int i = 0; i < list->count; i++) {
         suit = suit && check_format(options, list->formats[i]);
-        has_fp8 |= is_fp8_format(list->formats[i]);
+        has_fp8 |= aw_is_fp8(list->formats[i]);
     }
     return suit && (has_fp8 || !options->fp8.asked ||
                     FAIL("--fp8-activations needs FP8 weights; give --format fp8"));

@@ -39,7 +39,7 @@ static bool check_formats(const tune_options *options) {
 }
 
 static bool check_fp8(const tune_options *options) {
-    return !options->fp8.asked || is_fp8_format(options->format) ||
+    return !options->fp8.asked || aw_is_fp8(options->format) ||
            FAIL("--fp8-activations needs FP8 weights; give --format fp8");
 }
 
@@ -116,7 +116,7 @@ bool tune_add_model(tune_options *options) {
     *block = config.shape;
     options->format = options->format_given ? options->format : main_format(&config.quantised);
     if (!options->fp8_given) {
-        options->fp8.asked = is_fp8_format(options->format) && asks_for_fp8(&config.quantised);
+        options->fp8.asked = aw_is_fp8(options->format) && asks_for_fp8(&config.quantised);
     }
     options->block_count++;
     weight_size weights[MODEL_MAX_WEIGHTS];

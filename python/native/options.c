@@ -135,8 +135,7 @@ bool read_mlp(call *c, PyObject *mlp, aw_mlp_desc *room, const aw_mlp_desc **des
 
 static bool is_fp8(PyObject *weight) {
     int64_t code = 0;
-    return take_integer(PyObject_GetAttr(weight, names._code), &code) &&
-           aw_format_of((int32_t)code)->numbers == AW_F8_E4M3;
+    return take_integer(PyObject_GetAttr(weight, names._code), &code) && aw_is_fp8((int32_t)code);
 }
 
 /* Borrowed from the weight: None, the name of a dynamic scaling, or a static scale. */

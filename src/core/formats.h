@@ -43,6 +43,7 @@ static inline const char *aw_dtype_name(int32_t dtype) { return aw_format_of(dty
 static inline int64_t aw_dtype_bytes(int32_t dtype) { return aw_format_of(dtype)->stride_bytes; }
 static inline double aw_bytes_per_weight(int32_t dtype) { return aw_format_of(dtype)->bytes; }
 static inline bool aw_is_quantised(int32_t dtype) { return aw_format_of(dtype)->decode != NULL; }
+static inline bool aw_is_fp8(int32_t dtype) { return aw_format_of(dtype)->numbers == AW_F8_E4M3; }
 
 static inline bool aw_needs_scales(int32_t dtype) {
     return aw_format_of(dtype)->scale_rule != NULL;

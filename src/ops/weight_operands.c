@@ -80,7 +80,7 @@ aw_status aw_add_weight(aw_operands *operands, const char *name, aw_tensor *weig
         return AW_FAIL(AW_INVALID_ARGUMENT,
                        "%s.stride[%d] is %" PRId64 ", but the rows of %s weights are contiguous",
                        name, rank - 1, weight->stride[rank - 1],
-                       aw_format_of(weight->dtype)->numbers == AW_F8_E4M3 ? "FP8" : "int8");
+                       aw_is_fp8(weight->dtype) ? "FP8" : "int8");
     }
     return AW_OK;
 }
