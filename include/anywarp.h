@@ -85,6 +85,15 @@ typedef enum aw_vendor_use {
     AW_VENDOR_OFF = 2
 } aw_vendor_use;
 
+/* Whether a GPU must give a token the same bits whatever its batch: the count of tokens, its place
+ * among them, and the strides and alignment of all but the weights. The CPU always does. When on,
+ * no tuning file changes the bits, and neither vendors' libraries nor FP8 activations are used. */
+typedef enum aw_invariance {
+    AW_INVARIANCE_DEFAULT = 0, /* off, unless ANYWARP_BATCH_INVARIANT is 1 */
+    AW_INVARIANCE_ON = 1,
+    AW_INVARIANCE_OFF = 2
+} aw_invariance;
+
 typedef struct aw_context_options {
     size_t struct_size;
     int32_t device;       /* an aw_device_kind */
@@ -94,6 +103,7 @@ typedef struct aw_context_options {
     /* The file that `anywarp tune` wrote, or "none". NULL: ANYWARP_TUNING, or else
      * anywarp/tuning.txt in the user's cache folder. One that cannot be used is ignored. */
     const char *tuning_file;
+    int64_t batch_invariant; /* an aw_invariance */
 } aw_context_options;
 
 typedef struct aw_device_info {

@@ -19,18 +19,24 @@ static const char *setting(const char *variable) {
     return value && *value ? value : NULL;
 }
 
-static aw_status read_vendor_use(aw_context_options *options) {
-    if (options->vendor < AW_VENDOR_DEFAULT || options->vendor > AW_VENDOR_OFF) {
-        return AW_FAIL(AW_INVALID_ARGUMENT,
-                       "options->vendor is %" PRId64 ", which is no aw_vendor_use",
-                       options->vendor);
+/* An option that is on, off, or left to a variable. */
+enum { BY_VARIABLE, ON, OFF };
+_Static_assert((int)AW_VENDOR_ON == ON && (int)AW_VENDOR_OFF == OFF &&
+                   (int)AW_INVARIANCE_ON == ON && (int)AW_INVARIANCE_OFF == OFF,
+               "both are read alike");
+
+static aw_status read_switch(const char *field, const char *type, const char *variable,
+                             int64_t *option) {
+    if (*option < BY_VARIABLE || *option > OFF) {
+        return AW_FAIL(AW_INVALID_ARGUMENT, "options->%s is %" PRId64 ", which is no %s", field,
+                       *option, type);
     }
-    const char *value = setting("ANYWARP_VENDOR");
-    if (options->vendor == AW_VENDOR_DEFAULT && value) {
+    const char *value = setting(variable);
+    if (*option == BY_VARIABLE && value) {
         if (strcmp(value, "0") != 0 && strcmp(value, "1") != 0) {
-            return AW_FAIL(AW_INVALID_ARGUMENT, "ANYWARP_VENDOR is '%.100s', not 0 or 1", value);
+            return AW_FAIL(AW_INVALID_ARGUMENT, "%s is '%.100s', not 0 or 1", variable, value);
         }
-        options->vendor = value[0] == '1' ? AW_VENDOR_ON : AW_VENDOR_OFF;
+        *option = value[0] == '1' ? ON : OFF;
     }
     return AW_OK;
 }
@@ -52,7 +58,9 @@ static aw_status read_options(const aw_context_options *given, aw_context_option
         return AW_FAIL(AW_INVALID_ARGUMENT, "options->cpu_threads is %" PRId64 ", below 0",
                        options->cpu_threads);
     }
-    return read_vendor_use(options);
+    AW_TRY(read_switch("vendor", "aw_vendor_use", "ANYWARP_VENDOR", &options->vendor));
+    return read_switch("batch_invariant", "aw_invariance", "ANYWARP_BATCH_INVARIANT",
+                       &options->batch_invariant);
 }
 
 static aw_status open_backend(aw_context *context, const aw_backend *backend,
@@ -172,6 +180,7 @@ aw_status aw_context_create(const aw_context_options *options, aw_context **cont
         return AW_FAIL(AW_OUT_OF_MEMORY, "no memory for a context");
     }
     created->log = aw_log_is_wanted();
+    created->invariant = checked.batch_invariant == AW_INVARIANCE_ON;
     aw_status status = open_device(created, &checked);
     if (status != AW_OK) {
         free(created);

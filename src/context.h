@@ -11,6 +11,7 @@ struct aw_context {
     void *device; /* the back end's own state */
     aw_device_props props;
     bool log;                 /* ANYWARP_LOG */
+    bool invariant;           /* see aw_invariance */
     const aw_kernel *forced;  /* ANYWARP_KERNEL; NULL leaves the choice free */
     struct aw_vendor *vendor; /* NULL until it is asked for */
     bool use_vendor;          /* the choice may fall on a vendor's kernel */

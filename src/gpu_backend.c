@@ -10,6 +10,7 @@
 #include "cuda/memory.h"
 #include "cuda/modules.h"
 #include "portable/norm/launch.h"
+#include "portable/pack/launch.h"
 #include "portable/probe/launch.h"
 
 #include <stdlib.h>
@@ -112,4 +113,5 @@ const aw_backend aw_gpu_backend = {
     .synchronize = aw_gpu_synchronize,
     .clear = clear,
     .norm = aw_gpu_norm,
+    .copy = aw_gpu_copy,
 };

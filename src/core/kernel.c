@@ -13,6 +13,9 @@ int64_t aw_needs_no_workspace(const aw_device_props *props, const aw_problem *pr
 }
 
 static const char *caps_refusal(const aw_caps *caps, const aw_problem *problem) {
+    if (problem->invariant && caps->order == AW_NO_ORDER) {
+        return "it is not batch-invariant";
+    }
     if (aw_formats_in(problem) & ~caps->formats) {
         return caps->formats ? "it has no loader for this format of weights"
                              : "it takes no quantised weights";

@@ -37,12 +37,26 @@ typedef struct aw_tile {
     int k; /* terms of the sum */
 } aw_tile;
 
+/* An order of summation. In an invariant problem, all kernels of one order give a token the same
+ * bits, whatever the other tokens and the layout of their rows; they may then refuse more. Some
+ * kernel of the order must take any count of tokens if one takes many. */
+typedef enum aw_sum_order {
+    AW_NO_ORDER,
+    AW_PORTABLE_ORDER,
+    AW_HOPPER_ORDER,
+    AW_CPU_PLAIN_ORDER, /* the CPU keeps to these in every problem */
+    AW_CPU_AVX2_ORDER,
+    AW_CPU_AVX512_ORDER,
+    AW_CPU_AVX512_BF16_ORDER
+} aw_sum_order;
+
 /* What a kernel runs, as sets with bit 1 << value. All else is refused before it is asked. */
 typedef struct aw_caps {
     unsigned formats;     /* of quantised weights */
     unsigned activations; /* of a product's epilogue, but for the identity; or of experts' gates */
     unsigned scores;      /* of a router */
     bool rounds_to_fp8; /* it always does, as aw_fp8_desc says, and so takes only calls with one */
+    aw_sum_order order;
 } aw_caps;
 
 typedef struct aw_kernel {
@@ -93,6 +107,9 @@ typedef struct aw_backend {
     /* Enqueues zeros for a matrix of any strides: the result of an empty sum. */
     aw_status (*clear)(void *device, const aw_tensor *matrix, aw_stream stream);
     aw_status (*norm)(void *device, const aw_norm_desc *norm, aw_stream stream);
+    /* Enqueues a copy between matrices of one float type and any strides. GPUs only. */
+    aw_status (*copy)(void *device, aw_matrices_view to, aw_matrices_view from, int64_t rows,
+                      int64_t columns, aw_stream stream);
 } aw_backend;
 
 #endif

@@ -52,6 +52,7 @@ typedef struct aw_problem {
     int64_t global_experts; /* G */
     int64_t top_k;          /* k */
     bool constant_weights;
+    bool invariant;           /* the kernel must keep to its aw_sum_order */
     const aw_norm_desc *norm; /* NULL, or one that the kernel fuses: it has yet to write x */
     aw_fp8_desc fp8;          /* all zeros unless a kernel may round the activations */
     aw_product product;       /* the dense and grouped operations use no field below this */

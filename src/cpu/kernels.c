@@ -67,13 +67,14 @@ const aw_loops *aw_fastest_loops(const aw_device_props *props, aw_dtype dtype) {
     return best->loops;
 }
 
-#define CPU_KERNEL(kind, own, own_ops, workspace)                                                  \
+#define CPU_KERNEL(kind, own, own_order, own_ops, workspace)                                       \
     const aw_kernel aw_##kind##_cpu_##own = {                                                      \
         .name = #kind "_cpu_" #own,                                                                \
         .ops = (own_ops),                                                                          \
         .caps = {.formats = AW_CPU_FORMATS,                                                        \
                  .activations = AW_CPU_ACTIVATIONS,                                                \
-                 .scores = AW_CPU_SCORES},                                                         \
+                 .scores = AW_CPU_SCORES,                                                          \
+                 .order = (own_order)},                                                            \
         .device = AW_DEVICE_CPU,                                                                   \
         .tile = {.m = AW_STREAMED_ROWS / 2, .n = AW_FEATURE_STEP, .k = 2 * AW_RUN_TERMS},          \
         .refusal = own##_refusal,                                                                  \
@@ -81,7 +82,7 @@ const aw_loops *aw_fastest_loops(const aw_device_props *props, aw_dtype dtype) {
         .workspace_bytes = (workspace),                                                            \
         .launch = own##_launch}
 
-#define DEFINE_KERNELS(own)                                                                        \
+#define DEFINE_KERNELS(own, order)                                                                 \
     static const char *own##_refusal(const aw_device_props *props, const aw_problem *problem) {    \
         return refusal_of(&(own), props, problem->dtype);                                          \
     }                                                                                              \
@@ -94,10 +95,10 @@ const aw_loops *aw_fastest_loops(const aw_device_props *props, aw_dtype dtype) {
         return aw_is_product(problem) ? aw_cpu_product(pool, (own).loops, &problem->product)       \
                                       : aw_cpu_moe(pool, (own).loops, problem, workspace);         \
     }                                                                                              \
-    CPU_KERNEL(moe, own, AW_OP_EXPERTS | AW_OP_MOE, aw_cpu_moe_workspace);                         \
-    CPU_KERNEL(product, own, AW_OP_DENSE | AW_OP_GROUPED, aw_needs_no_workspace)
+    CPU_KERNEL(moe, own, order, AW_OP_EXPERTS | AW_OP_MOE, aw_cpu_moe_workspace);                  \
+    CPU_KERNEL(product, own, order, AW_OP_DENSE | AW_OP_GROUPED, aw_needs_no_workspace)
 
-DEFINE_KERNELS(plain);
-DEFINE_KERNELS(avx2);
-DEFINE_KERNELS(avx512);
-DEFINE_KERNELS(avx512_bf16);
+DEFINE_KERNELS(plain, AW_CPU_PLAIN_ORDER);
+DEFINE_KERNELS(avx2, AW_CPU_AVX2_ORDER);
+DEFINE_KERNELS(avx512, AW_CPU_AVX512_ORDER);
+DEFINE_KERNELS(avx512_bf16, AW_CPU_AVX512_BF16_ORDER);

@@ -224,7 +224,7 @@ const aw_kernel aw_route_cpu_plain = {
     .ops = AW_OP_ROUTE,
     .device = AW_DEVICE_CPU,
     .tile = {.m = TASK_TOKENS, .n = 1, .k = 1},
-    .caps = {.scores = AW_CPU_SCORES},
+    .caps = {.scores = AW_CPU_SCORES, .order = AW_CPU_PLAIN_ORDER},
     .refusal = aw_refuses_nothing,
     .cost = cost,
     .workspace_bytes = aw_needs_no_workspace,

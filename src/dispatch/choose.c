@@ -4,6 +4,8 @@
 #include "core/problem.h"
 #include "core/status.h"
 #include "core/weights.h"
+#include "dispatch/copies.h"
+#include "dispatch/order.h"
 #include "dispatch/pieces.h"
 #include "dispatch/tuning.h"
 #include "internal.h"
@@ -15,7 +17,7 @@
 typedef struct candidate {
     const aw_kernel *kernel;
     const char *refusal;
-    bool over_goal;
+    bool out_of_order, over_goal;
     int rank; /* in the tuned ranking */
     double cost;
 } candidate;
@@ -57,25 +59,32 @@ int64_t aw_workspace_for_tokens(const aw_kernel *kernel, const aw_device_props *
         return 0;
     }
     if (tokens == problem->tokens) {
-        return kernel->workspace_bytes(props, problem);
+        return aw_copies_bytes(props, problem) + kernel->workspace_bytes(props, problem);
     }
     aw_problem run = *problem;
     aw_narrow_to_tokens(&run, 0, tokens);
-    return kernel->workspace_bytes(props, &run);
+    return aw_copies_bytes(props, &run) + kernel->workspace_bytes(props, &run);
 }
 
 static candidate assess(const aw_kernel *kernel, const aw_device_props *props,
-                        const aw_problem *problem, const aw_policy *policy) {
-    candidate result = {.kernel = kernel, .refusal = aw_refusal_of(kernel, props, problem)};
+                        const aw_problem *problem, const aw_policy *policy, aw_sum_order order) {
+    aw_problem storage;
+    const aw_problem *seen = aw_with_copies(props, problem, &storage);
+    candidate result = {.kernel = kernel,
+                        .refusal = aw_refusal_of(kernel, props, seen),
+                        .out_of_order = order != AW_NO_ORDER && kernel->caps.order != order};
+    if (!result.refusal && result.out_of_order) {
+        result.refusal = "other batches of these weights are summed in another order";
+    }
     if (result.refusal) {
         return result;
     }
-    result.cost = kernel->cost(props, problem);
+    result.cost = kernel->cost(props, seen);
     if (aw_is_product(problem)) {
         aw_pieces pieces;
         int64_t bytes;
-        if (!aw_cut_to_workspace(kernel, props, problem, policy->workspace_limit, &pieces,
-                                 &bytes)) {
+        const int64_t limit = policy->workspace_limit - aw_copies_bytes(props, problem);
+        if (!aw_cut_to_workspace(kernel, props, seen, limit, &pieces, &bytes)) {
             result.refusal = "no cut brings its workspace within the limit of 1 GiB";
         }
     } else if (aw_workspace_for_tokens(kernel, props, problem, problem->tokens) >
@@ -90,6 +99,9 @@ static candidate assess(const aw_kernel *kernel, const aw_device_props *props,
 }
 
 static bool is_better(const candidate *a, const candidate *b) {
+    if (a->refusal && b->refusal) { /* the reason to report */
+        return b->out_of_order && !a->out_of_order;
+    }
     if (a->refusal || b->refusal) {
         return !a->refusal;
     }
@@ -112,12 +124,14 @@ aw_status aw_choose_kernel(const aw_device_props *props, const aw_problem *probl
                            const aw_policy *policy, const aw_kernel **kernel) {
     const bool forced = policy->forced && (policy->forced->ops & problem->op);
     if (policy->log) {
-        aw_log("%s%s:", describe(problem).text, forced ? ", kernel forced" : "");
+        aw_log("%s%s%s:", describe(problem).text, problem->invariant ? ", batch-invariant" : "",
+               forced ? ", kernel forced" : "");
     }
     const aw_tuning_entry *tuned = forced ? NULL : aw_tuning_find(policy->tuning, problem);
     if (tuned && policy->log) {
         aw_log("  tuning at %" PRId64 " tokens ranked %s", tuned->tokens, tuned->kernels);
     }
+    const aw_sum_order order = forced ? AW_NO_ORDER : aw_order_for(props, problem, policy->tuning);
     candidate best = {0};
     const int count = forced ? 1 : aw_kernel_count();
     for (int i = 0; i < count; i++) {
@@ -126,7 +140,7 @@ aw_status aw_choose_kernel(const aw_device_props *props, const aw_problem *probl
             (entry->vendor && !forced && !policy->vendor)) {
             continue;
         }
-        candidate next = assess(entry, props, problem, policy);
+        candidate next = assess(entry, props, problem, policy, order);
         next.rank = aw_tuning_rank(tuned, entry);
         if (policy->log) {
             log_candidate(&next);

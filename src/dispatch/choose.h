@@ -16,11 +16,11 @@ typedef struct aw_policy {
 } aw_policy;
 
 /* Among the kernels that accept the problem, the first in its tuned ranking, or else the cheapest.
- * The earlier one wins a tie. */
+ * The earlier one wins a tie. Unless it is forced, it keeps to the problem's order: order.h. */
 aw_status aw_choose_kernel(const aw_device_props *props, const aw_problem *problem,
                            const aw_policy *policy, const aw_kernel **kernel);
 
-/* The workspace for a run of the problem's tokens. Routing takes none. */
+/* The workspace for a run of the problem's tokens, with any copies of them. Routing takes none. */
 int64_t aw_workspace_for_tokens(const aw_kernel *kernel, const aw_device_props *props,
                                 const aw_problem *problem, int64_t tokens);
 

@@ -3,6 +3,7 @@
 #include "core/problem.h"
 #include "core/sizes.h"
 #include "dispatch/choose.h"
+#include "dispatch/copies.h"
 
 #include <inttypes.h>
 
@@ -117,12 +118,12 @@ aw_status aw_plan_moe(const aw_context *context, const aw_problem *problem, bool
 aw_status aw_launch_moe(const aw_context *context, const aw_problem *problem, const aw_plan *plan,
                         void *workspace, aw_stream stream) {
     if (plan->chunks == 1) {
-        return plan->kernel->launch(context->device, problem, workspace, stream);
+        return aw_launch_kernel(context, plan->kernel, problem, workspace, stream);
     }
     for (int64_t first = 0, left = plan->chunks; left > 0; left--) {
         aw_problem chunk = *problem;
         aw_narrow_to_tokens(&chunk, first, aw_ceil_div(problem->tokens - first, left));
-        AW_TRY(plan->kernel->launch(context->device, &chunk, workspace, stream));
+        AW_TRY(aw_launch_kernel(context, plan->kernel, &chunk, workspace, stream));
         first += chunk.tokens;
     }
     return AW_OK;

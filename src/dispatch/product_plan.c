@@ -1,6 +1,7 @@
 #include "dispatch/product_plan.h"
 
 #include "dispatch/choose.h"
+#include "dispatch/copies.h"
 #include "dispatch/pieces.h"
 
 #include <inttypes.h>
@@ -43,6 +44,7 @@ static aw_status plan_part(const aw_context *context, const aw_problem *part, aw
         return AW_FAIL(AW_UNSUPPORTED, "%s needs a workspace above the limit of 1 GiB",
                        plan->kernel->name);
     }
+    plan->workspace_bytes += aw_copies_bytes(&context->props, part);
     return AW_OK;
 }
 
@@ -77,9 +79,8 @@ static aw_status launch_part(const aw_context *context, const aw_problem *part, 
     AW_TRY(plan_part(context, part, policy, &plan));
     for (int64_t i = 0; i < plan.pieces.count; i++) {
         aw_problem storage;
-        AW_TRY(plan.kernel->launch(aw_kernel_state(context, plan.kernel),
-                                   aw_piece_at(part, &plan.pieces, i, &storage), workspace,
-                                   stream));
+        AW_TRY(aw_launch_kernel(context, plan.kernel, aw_piece_at(part, &plan.pieces, i, &storage),
+                                workspace, stream));
     }
     return AW_OK;
 }
@@ -87,8 +88,7 @@ static aw_status launch_part(const aw_context *context, const aw_problem *part, 
 static aw_status launch_whole(const aw_context *context, const aw_problem *problem,
                               const aw_plan *plan, void *workspace, aw_stream stream) {
     const aw_kernel *kernel = plan->kernel;
-    const aw_status status =
-        kernel->launch(aw_kernel_state(context, kernel), problem, workspace, stream);
+    const aw_status status = aw_launch_kernel(context, kernel, problem, workspace, stream);
     if (status != AW_UNSUPPORTED || !kernel->vendor || kernel == context->forced) {
         return status;
     }

@@ -103,14 +103,12 @@ aw_tuning_file aw_tuning_load(const char *option, const aw_device_props *props, 
     return file;
 }
 
-const aw_tuning_entry *aw_tuning_find(const aw_tuning_file *tuning, const aw_problem *problem) {
-    if (!tuning || tuning->count == 0) {
-        return NULL;
-    }
+/* The index of the first entry that is not before this problem and count of tokens. */
+static int64_t lower_bound(const aw_tuning_file *tuning, aw_tuning_key *key, int64_t tokens) {
     aw_tuning_entry wanted = tuning->entries[0];
-    const aw_tuning_key key = aw_problem_key(problem, &wanted.tokens);
-    wanted.problem = key.text;
-    int64_t first = 0; /* of the entries that are not before it */
+    wanted.problem = key->text;
+    wanted.tokens = tokens;
+    int64_t first = 0;
     for (int64_t end = tuning->count; first < end;) {
         const int64_t middle = (first + end) / 2;
         if (aw_tuning_compare(&tuning->entries[middle], &wanted) < 0) {
@@ -119,10 +117,34 @@ const aw_tuning_entry *aw_tuning_find(const aw_tuning_file *tuning, const aw_pro
             end = middle;
         }
     }
-    const aw_tuning_entry *next = &tuning->entries[first];
-    const bool near = first < tuning->count && strcmp(next->problem, key.text) == 0 &&
-                      next->tokens / 2 < wanted.tokens;
-    return near ? next : NULL;
+    return first;
+}
+
+static const aw_tuning_entry *entry_if_of(const aw_tuning_file *tuning, int64_t index,
+                                          const aw_tuning_key *key) {
+    const bool found = index >= 0 && index < tuning->count &&
+                       strcmp(tuning->entries[index].problem, key->text) == 0;
+    return found ? &tuning->entries[index] : NULL;
+}
+
+const aw_tuning_entry *aw_tuning_find(const aw_tuning_file *tuning, const aw_problem *problem) {
+    if (!tuning || tuning->count == 0) {
+        return NULL;
+    }
+    int64_t tokens;
+    aw_tuning_key key = aw_problem_key(problem, &tokens);
+    const aw_tuning_entry *next = entry_if_of(tuning, lower_bound(tuning, &key, tokens), &key);
+    return next && next->tokens / 2 < tokens ? next : NULL;
+}
+
+const aw_tuning_entry *aw_tuning_of_most_tokens(const aw_tuning_file *tuning,
+                                                const aw_problem *problem) {
+    if (!tuning || tuning->count == 0) {
+        return NULL;
+    }
+    int64_t tokens;
+    aw_tuning_key key = aw_problem_key(problem, &tokens);
+    return entry_if_of(tuning, lower_bound(tuning, &key, INT64_MAX) - 1, &key);
 }
 
 int aw_tuning_rank(const aw_tuning_entry *entry, const aw_kernel *kernel) {

@@ -26,6 +26,10 @@ aw_tuning_file aw_tuning_load(const char *option, const aw_device_props *props, 
  * or NULL. A kernel takes no longer on fewer tokens, whereas one more can cost it a whole tile. */
 const aw_tuning_entry *aw_tuning_find(const aw_tuning_file *tuning, const aw_problem *problem);
 
+/* The problem's entry with the most tokens, however many it has itself; or NULL. */
+const aw_tuning_entry *aw_tuning_of_most_tokens(const aw_tuning_file *tuning,
+                                                const aw_problem *problem);
+
 /* The kernel's place in the entry, from 0; INT_MAX if it has none, or entry is NULL. */
 int aw_tuning_rank(const aw_tuning_entry *entry, const aw_kernel *kernel);
 

@@ -2,6 +2,7 @@
 
 #include "core/product.h"
 #include "core/sizes.h"
+#include "dispatch/copies.h"
 #include "dispatch/moe_plan.h"
 #include "dispatch/product_plan.h"
 #include "ops/operands.h"
@@ -15,11 +16,14 @@ aw_status aw_read_call(aw_call_reader read, const void *desc, bool sizes_only, a
     return read(desc, call);
 }
 
-static aw_status plan_call(const aw_context *context, const aw_call *call, bool log,
-                           aw_plan *plan) {
+static aw_status plan_call(const aw_context *context, aw_call *call, bool log, aw_plan *plan) {
     *plan = (aw_plan){0};
     if (call->effect != AW_RUNS_KERNEL) {
         return AW_OK;
+    }
+    call->problem.invariant = context->invariant;
+    if (context->invariant) { /* only kernels for many tokens would round */
+        call->problem.fp8 = (aw_fp8_desc){0};
     }
     return aw_is_product(&call->problem) ? aw_plan_product(context, &call->problem, log, plan)
                                          : aw_plan_moe(context, &call->problem, log, plan);
@@ -34,6 +38,7 @@ static aw_status launch_call(const aw_context *context, aw_call *call, const aw_
     aw_problem *problem = &call->problem;
     if (has_norm(call)) {
         if (plan->chunks == 1 && plan->kernel->fuses_norm &&
+            aw_copies_bytes(&context->props, problem) == 0 &&
             plan->kernel->fuses_norm(problem, &call->norm)) {
             problem->norm = &call->norm;
         } else {

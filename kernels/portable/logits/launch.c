@@ -37,18 +37,27 @@ static aw_status widen(const aw_moe_call *call) {
     return aw_gpu_launch(call->gpu, &launch, &args, call->stream);
 }
 
+/* The logits fit a workspace, so neither has too many blocks. */
+static const aw_kernel *kernel_for(const aw_device_props *props, const aw_problem *logits) {
+    const aw_kernel *few = &aw_gemv_portable_direct;
+    const aw_kernel *many = &aw_gemm_portable_simt;
+    if (logits->invariant) {
+        /* With so few features, tiles would cost decode far more than warps cost prefill. But a
+         * warp's order holds only while every row of x is aligned. */
+        return logits->product.k * aw_dtype_bytes(logits->dtype) % 16 == 0 ? few : many;
+    }
+    return few->cost(props, logits) < many->cost(props, logits) ? few : many;
+}
+
 aw_status aw_moe_logits(const aw_moe_call *call) {
     aw_problem logits = {.op = AW_OP_DENSE,
+                         .invariant = call->problem->invariant,
                          .dtype = call->problem->router.weight.view.dtype,
                          .product = aw_logits_product(call)};
     if (aw_has_wide_router(call->problem)) {
         AW_TRY(widen(call));
         logits.product.x = dense_floats(call->widened, logits.product.k);
     }
-    /* The logits fit a workspace, so neither has too many blocks. */
-    const aw_device_props *props = aw_gpu_props(call->gpu);
-    const aw_kernel *few = &aw_gemv_portable_direct;
-    const aw_kernel *many = &aw_gemm_portable_simt;
-    const aw_kernel *kernel = few->cost(props, &logits) < many->cost(props, &logits) ? few : many;
-    return kernel->launch(call->gpu, &logits, NULL, call->stream);
+    return kernel_for(aw_gpu_props(call->gpu), &logits)
+        ->launch(call->gpu, &logits, NULL, call->stream);
 }

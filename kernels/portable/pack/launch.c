@@ -46,6 +46,22 @@ double aw_staging_us(const aw_product *product, aw_staging staging) {
            (double)aw_staging_bytes(product, staging) / aw_h100.pack.bytes_per_us;
 }
 
+static aw_status launch_pack(aw_gpu *gpu, source from, aw_matrices_view to, bool exact,
+                             aw_stream stream) {
+    const aw_pack_args args = {.from = aw_batch_of(from.view, from.rows),
+                               .to = aw_batch_of(to, from.rows),
+                               .rows = (int32_t)from.rows,
+                               .columns = (int32_t)from.columns,
+                               .exact = exact};
+    const int64_t row_threads = 2 * aw_ceil_div(from.columns * aw_dtype_bytes(to.dtype), 32);
+    const aw_launch launch = {.entry = aw_typed_entry(AW_ENTRY_pack_bf16, to.dtype),
+                              .blocks = from.count *
+                                        aw_ceil_div(from.rows * row_threads, AW_BLOCK_THREADS),
+                              .threads = AW_BLOCK_THREADS,
+                              .pdl = true};
+    return aw_gpu_launch(gpu, &launch, &args, stream);
+}
+
 static aw_status copy_factor(aw_gpu *gpu, const aw_product *product, aw_matrices_view *view,
                              int64_t rows, aw_copy copy, void *workspace, aw_stream stream) {
     if (copy == AW_NO_COPY) {
@@ -58,17 +74,13 @@ static aw_status copy_factor(aw_gpu *gpu, const aw_product *product, aw_matrices
                                  .row_stride = from.pitch,
                                  .column_stride = 1};
     *view = copy == AW_COPY_ACROSS ? aw_transposed_view(to) : to;
-    const aw_pack_args args = {.from = aw_batch_of(from.view, from.rows),
-                               .to = aw_batch_of(to, from.rows),
-                               .rows = (int32_t)from.rows,
-                               .columns = (int32_t)from.columns};
-    const int64_t row_threads = 2 * aw_ceil_div(from.columns * aw_dtype_bytes(to.dtype), 32);
-    const aw_launch launch = {.entry = aw_typed_entry(AW_ENTRY_pack_bf16, to.dtype),
-                              .blocks = from.count *
-                                        aw_ceil_div(from.rows * row_threads, AW_BLOCK_THREADS),
-                              .threads = AW_BLOCK_THREADS,
-                              .pdl = true};
-    return aw_gpu_launch(gpu, &launch, &args, stream);
+    return launch_pack(gpu, from, to, false, stream);
+}
+
+aw_status aw_gpu_copy(void *gpu, aw_matrices_view to, aw_matrices_view from, int64_t rows,
+                      int64_t columns, aw_stream stream) {
+    return launch_pack(gpu, (source){.view = from, .count = 1, .rows = rows, .columns = columns},
+                       to, true, stream);
 }
 
 aw_status aw_stage(aw_gpu *gpu, aw_product *p, aw_staging staging, char *workspace,

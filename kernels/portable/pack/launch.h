@@ -22,4 +22,8 @@ double aw_staging_us(const aw_product *product, aw_staging staging);
 aw_status aw_stage(aw_gpu *gpu, aw_product *product, aw_staging staging, char *workspace,
                    aw_stream stream);
 
+/* aw_backend's copy. One of the two lies in a workspace. */
+aw_status aw_gpu_copy(void *gpu, aw_matrices_view to, aw_matrices_view from, int64_t rows,
+                      int64_t columns, aw_stream stream);
+
 #endif

@@ -20,8 +20,17 @@ template <typename T> __device__ void pack(const aw_pack_args &args) {
     if (row < args.rows && column < args.columns) {
         const aw_view from = matrix_at(args.from, blockIdx.x / blocks);
         const aw_view to = matrix_at(args.to, blockIdx.x / blocks);
-        *reinterpret_cast<uint4 *>(element<T>(to, row, column)) =
-            bytes_of(load_chunk(from, element<T>(from, row, 0), column, args.columns));
+        const Chunk<T> chunk = load_chunk(from, element<T>(from, row, 0), column, args.columns);
+        if (!args.exact || (to.vectors && column + kSize <= args.columns)) {
+            *reinterpret_cast<uint4 *>(element<T>(to, row, column)) = bytes_of(chunk);
+            return;
+        }
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) {
+            if (column + i < args.columns) {
+                *element<T>(to, row, column + i) = chunk.values[i];
+            }
+        }
     }
 }
 

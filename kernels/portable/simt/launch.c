@@ -1,10 +1,22 @@
 /* The kernel on plain FMA. */
+#include "portable/tiled/launch.h"
 #include "core/sizes.h"
 #include "portable/common/products.h"
 #include "portable/simt/args.h"
 
+/* Without a matrix instruction the tiled kernel adds term after term too. Both fill their last step
+ * with zeros, and those turn a sum of -0 into +0, so either both have some or neither. */
+static bool sums_as_tiled(const aw_device_props *props, const aw_problem *problem) {
+    const int64_t k = problem->product.k;
+    const int64_t tiled_depth = AW_TILED_DEPTH_BYTES / aw_dtype_bytes(problem->dtype);
+    return !aw_has_matrix_unit(props, problem->dtype) &&
+           (k % AW_SIMT_DEPTH == 0) == (k % tiled_depth == 0);
+}
+
 static const char *simt_refusal(const aw_device_props *props, const aw_problem *problem) {
-    (void)props;
+    if (problem->invariant && !sums_as_tiled(props, problem)) {
+        return "for this type and K, its sums are not those of the tiled kernels";
+    }
     return aw_tiles_refusal(problem, AW_SIMT_SIDE, AW_SIMT_SIDE);
 }
 
@@ -43,4 +55,4 @@ const aw_kernel aw_gemm_portable_simt = {
     .cost = simt_cost,
     .workspace_bytes = aw_needs_no_workspace,
     .launch = simt_launch,
-    .caps = {.activations = AW_GPU_ACTIVATIONS}};
+    .caps = {.activations = AW_GPU_ACTIVATIONS, .order = AW_PORTABLE_ORDER}};

@@ -87,7 +87,9 @@ const aw_kernel aw_gemm_portable_64x128 = {
     .cost = small_cost,
     .workspace_bytes = tiled_workspace,
     .launch = small_launch,
-    .caps = {.formats = AW_PORTABLE_FORMATS, .activations = AW_GPU_ACTIVATIONS}};
+    .caps = {.formats = AW_PORTABLE_FORMATS,
+             .activations = AW_GPU_ACTIVATIONS,
+             .order = AW_PORTABLE_ORDER}};
 
 static const char *large_refusal(const aw_device_props *props, const aw_problem *problem) {
     const char *reason = aw_large_tile_refusal(props, problem->dtype);
@@ -112,4 +114,4 @@ const aw_kernel aw_gemm_portable_128x256 = {
     .cost = large_cost,
     .workspace_bytes = tiled_workspace,
     .launch = large_launch,
-    .caps = {.activations = AW_GPU_ACTIVATIONS}};
+    .caps = {.activations = AW_GPU_ACTIVATIONS, .order = AW_PORTABLE_ORDER}};

@@ -115,7 +115,8 @@ static double sorted_cost(const aw_device_props *props, const aw_problem *proble
         .launch = launch_##shape,                                                                  \
         .caps = {.formats = (rows) == AW_SMALL_TOKENS ? AW_PORTABLE_FORMATS : 0,                   \
                  .activations = AW_GPU_ACTIVATIONS,                                                \
-                 .scores = AW_GPU_SCORES}}
+                 .scores = AW_GPU_SCORES,                                                          \
+                 .order = AW_PORTABLE_ORDER}}
 
 SORTED_KERNEL(64x128, AW_SMALL_TOKENS, aw_h100.tiled.moe_small);
 SORTED_KERNEL(128x256, AW_LARGE_TOKENS, aw_h100.tiled.moe_large);
