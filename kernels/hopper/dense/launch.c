@@ -258,17 +258,19 @@ static aw_status w8a8_launch(aw_gpu *gpu, const aw_problem *problem, aw_dense_mo
                                      aw_stream stream) {                                           \
         return family##_launch(gpu, problem, mode, workspace, stream);                             \
     }                                                                                              \
-    const aw_kernel aw_##kernel = {.name = #kernel,                                                \
-                                   .ops = AW_OP_DENSE,                                             \
-                                   .device = AW_DEVICE_GPU,                                        \
-                                   .tile = {AW_DENSE_TILE_M, tile_n, tile_k},                      \
-                                   .refusal = kernel##_refusal,                                    \
-                                   .cost = kernel##_cost,                                          \
-                                   .workspace_bytes = family##_workspace,                          \
-                                   .launch = kernel##_launch,                                      \
-                                   .caps = {.formats = (own_formats),                              \
-                                            .activations = AW_GPU_ACTIVATIONS,                     \
-                                            .rounds_to_fp8 = (rounds)}}
+    const aw_kernel aw_##kernel = {                                                                \
+        .name = #kernel,                                                                           \
+        .ops = AW_OP_DENSE,                                                                        \
+        .device = AW_DEVICE_GPU,                                                                   \
+        .tile = {AW_DENSE_TILE_M, tile_n, tile_k},                                                 \
+        .refusal = kernel##_refusal,                                                               \
+        .cost = kernel##_cost,                                                                     \
+        .workspace_bytes = family##_workspace,                                                     \
+        .launch = kernel##_launch,                                                                 \
+        .caps = {.formats = (own_formats),                                                         \
+                 .activations = AW_GPU_ACTIVATIONS,                                                \
+                 .rounds_to_fp8 = (rounds),                                                        \
+                 .order = (rounds) || (mode) == AW_DENSE_SPLIT ? AW_NO_ORDER : AW_HOPPER_ORDER}}
 #define PLAIN_KERNEL(kernel, mode, tile_n)                                                         \
     DEFINE_KERNEL(kernel, plain, mode, tile_n, AW_CHUNK_COLUMNS, AW_HOPPER_FORMATS, false)
 #define W8A8_KERNEL(kernel, mode, tile_n)                                                          \

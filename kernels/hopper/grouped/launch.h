@@ -65,6 +65,7 @@ double aw_grouped_cost(const aw_device_props *props, const aw_problem *problem,
         .launch = kernel##_launch,                                                                 \
         .caps = {.formats = AW_HOPPER_FORMATS,                                                     \
                  .activations = AW_GPU_ACTIVATIONS,                                                \
-                 .scores = AW_GPU_SCORES}}
+                 .scores = AW_GPU_SCORES,                                                          \
+                 .order = AW_HOPPER_ORDER}}
 
 #endif
