@@ -168,6 +168,7 @@ const char *case_describe(const test_case *spec, char line[CASE_LINE_BYTES]) {
     if (spec->norm.present) {
         norm_describe(spec, line);
     }
+    case_append(line, spec->invariant, " invariant");
     case_append(line, spec->parts > 0, " parts=%lld", (long long)spec->parts);
     case_append(line, spec->scale_log2 != 0, " scale=2^%d", spec->scale_log2);
     case_append(line, weighted && spec->constant_weights, " constant_weights");

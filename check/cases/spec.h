@@ -174,6 +174,7 @@ typedef struct test_case {
     int64_t parts;  /* of the batch, each of which must give its tokens the same bits */
     int scale_log2; /* of the deviation of x or of the logits */
     bool shared_gate, renormalize, constant_weights, in_place;
+    bool invariant; /* as aw_invariance; see trial_context */
     bool unguarded; /* each buffer is a whole allocation, for a sanitizer to watch */
     int64_t workspace_offset;
     layout layouts[ROLE_COUNT];

@@ -135,7 +135,7 @@ static double work_of_product(const fixture *self, int64_t rows, int64_t matrice
     return sums * (double)(depth + (tiled ? 64 : 4096)) + weights;
 }
 
-double fixture_work(const fixture *self, const test_case *spec) {
+static double work_of_call(const fixture *self, const test_case *spec) {
     const int64_t routes = spec->tokens * spec->top_k;
     double work = 0;
     if (case_is_product(spec)) {
@@ -150,6 +150,16 @@ double fixture_work(const fixture *self, const test_case *spec) {
     /* Each token of a norm takes a block, which has to start and to add its warps' sums. */
     return work +
            (spec->norm.present ? 16 * (double)spec->tokens * (double)(spec->hidden + 512) : 0);
+}
+
+double fixture_work(const fixture *self, const test_case *spec) {
+    if (spec->parts == 0) {
+        return work_of_call(self, spec);
+    }
+    /* The parts' sizes rise by a ratio, so they add up to a few batches. */
+    test_case lone = *spec;
+    lone.tokens = 1;
+    return 4 * work_of_call(self, spec) + (double)spec->parts * work_of_call(self, &lone);
 }
 
 static void hand_over(fixture *self, test_case spec, bool of_sweep) {

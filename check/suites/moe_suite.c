@@ -2,7 +2,6 @@
  * keeps the rest small, so that the reference can see every token. */
 #include "check/cases/stop.h"
 #include "fp8_suite.h"
-#include "invariance_suite.h"
 #include "option_suite.h"
 #include "quantised_suite.h"
 #include "suites.h"
@@ -494,7 +493,6 @@ static const fixture_test tests[] = {
     OPTION_SUITE,
     FP8_SUITE(EXPERT_OPS),
     FP8_ACTIVATIONS_TEST(from_one_row_to_several_tiles, EXPERT_OPS),
-    INVARIANCE_SUITE(MOE_OPS),
 };
 
 const trial_suite moe_suite = {tests, COUNT_OF(tests)};

@@ -2,7 +2,6 @@
 #include "check/cases/product_case.h"
 #include "check/cases/stop.h"
 #include "fp8_suite.h"
-#include "invariance_suite.h"
 #include "quantised_suite.h"
 #include "suites.h"
 
@@ -426,7 +425,6 @@ static const fixture_test tests[] = {
     FIXTURE_TEST(a_squared_relu, AW_OP_DENSE),
     QUANTISED_TEST(a_squared_relu, AW_OP_DENSE, IN_SOME_FORMAT),
     FP8_SUITE(AW_OP_DENSE),
-    INVARIANCE_SUITE(PRODUCT_OPS),
 };
 
 const trial_suite product_suite = {tests, COUNT_OF(tests)};

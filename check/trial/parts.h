@@ -6,7 +6,8 @@
 #include "trial.h"
 
 /* After a trial has passed, calls the case's parts, of one token and more. Returns NULL, or the
- * first token whose bits differ. A product has no forms, and if dense no batch. */
+ * first token whose bits differ. Parts that a forced kernel refuses are left out. A product has no
+ * forms, and if dense no batch. */
 const char *trial_verdict_of_parts(trial *whole);
 
 #endif

@@ -123,37 +123,37 @@ static aw_gemv_desc gemv_desc(const trial *self) {
 
 /* Asks for the workspace's size if there is a place for it, and otherwise makes the call. */
 static aw_status ask_or_call(const trial *self, int64_t *size, aw_stream stream) {
-    aw_context *context = self->device->context;
+    aw_context context = trial_context(self);
     const product_spec *p = &self->spec.product;
     void *workspace = self->workspace;
     const int64_t bytes = self->workspace_bytes;
     if (self->spec.op == AW_OP_GROUPED) {
         const aw_grouped_desc desc = product_grouped_desc(self, ON_DEVICE);
-        return size ? aw_grouped_workspace_size(context, &desc, size)
-                    : aw_grouped(context, &desc, workspace, bytes, stream);
+        return size ? aw_grouped_workspace_size(&context, &desc, size)
+                    : aw_grouped(&context, &desc, workspace, bytes, stream);
     }
     aw_norm_desc norm;
     if (p->call == CALL_NORM && !size) {
-        return aw_rms_norm(context, trial_norm_desc(self, ON_DEVICE, &norm), stream);
+        return aw_rms_norm(&context, trial_norm_desc(self, ON_DEVICE, &norm), stream);
     }
     if (p->call == CALL_LINEAR || p->call == CALL_NORM) {
         aw_linear_desc desc = product_linear_desc(self, ON_DEVICE);
         desc.norm = trial_norm_desc(self, ON_DEVICE, &norm);
-        return size ? aw_linear_workspace_size(context, &desc, size)
-                    : aw_linear(context, &desc, workspace, bytes, stream);
+        return size ? aw_linear_workspace_size(&context, &desc, size)
+                    : aw_linear(&context, &desc, workspace, bytes, stream);
     }
     if (p->call == CALL_GEMV) {
         const aw_gemv_desc desc = gemv_desc(self);
-        return size ? aw_gemv_workspace_size(context, &desc, size)
-                    : aw_gemv(context, &desc, workspace, bytes, stream);
+        return size ? aw_gemv_workspace_size(&context, &desc, size)
+                    : aw_gemv(&context, &desc, workspace, bytes, stream);
     }
     const aw_gemm_desc desc = gemm_desc(self);
     if (p->batch == 1) {
-        return size ? aw_gemm_workspace_size(context, &desc, size)
-                    : aw_gemm(context, &desc, workspace, bytes, stream);
+        return size ? aw_gemm_workspace_size(&context, &desc, size)
+                    : aw_gemm(&context, &desc, workspace, bytes, stream);
     }
-    return size ? aw_gemm_batched_workspace_size(context, &desc, p->batch, size)
-                : aw_gemm_batched(context, &desc, p->batch, workspace, bytes, stream);
+    return size ? aw_gemm_batched_workspace_size(&context, &desc, p->batch, size)
+                : aw_gemm_batched(&context, &desc, p->batch, workspace, bytes, stream);
 }
 
 aw_status product_workspace_size(const trial *self, int64_t *bytes) {

@@ -23,6 +23,16 @@ const aw_norm_desc *trial_norm_desc(const trial *self, trial_side side, aw_norm_
     return norm->present ? desc : NULL;
 }
 
+aw_context trial_context(const trial *self) {
+    aw_context context = *self->device->context;
+    context.invariant |= self->spec.invariant;
+    if (self->spec.parts > 0 && context.forced && context.props.kind == AW_DEVICE_GPU) {
+        context.props.hopper &= context.forced->caps.order == AW_HOPPER_ORDER;
+        context.forced = NULL;
+    }
+    return context;
+}
+
 void trial_object(trial *self, const char *format, ...) {
     const size_t used = strlen(self->verdict);
     va_list arguments;

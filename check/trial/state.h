@@ -5,6 +5,8 @@
 #include "check/cases/case.h"
 #include "check/reference/check_report.h"
 
+#include "context.h"
+
 enum { TRIAL_VERDICT_BYTES = 1536 };
 
 typedef struct trial {
@@ -12,6 +14,7 @@ typedef struct trial {
     test_case spec;
     random_state random;
     operand operands[ROLE_COUNT];
+    bool borrowed[ROLE_COUNT]; /* from another trial */
     aw_router_desc routing[2]; /* this and the next two: by trial_side */
     aw_mlp_desc mlp[2];
     aw_fp8_desc fp8[2];
@@ -37,6 +40,10 @@ const aw_norm_desc *trial_norm_desc(const trial *self, trial_side side, aw_norm_
 static inline const aw_fp8_desc *trial_fp8_desc(const trial *self, trial_side side) {
     return self->fp8[side].struct_size > 0 ? &self->fp8[side] : NULL;
 }
+
+/* The device's context, in the case's mode. On a GPU a batch that has parts goes to the library's
+ * choice among the forced kernel's order, so that all kernels of an order meet the same one. */
+aw_context trial_context(const trial *self);
 
 /* Adds to the verdict. */
 void trial_object(trial *self, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -157,19 +157,19 @@ aw_problem trial_problem(const test_case *spec) {
 }
 
 static aw_status ask_workspace(const trial *self, int64_t *bytes) {
-    aw_context *context = self->device->context;
+    aw_context context = trial_context(self);
     if (case_is_product(&self->spec)) {
         return product_workspace_size(self, bytes);
     }
     if (self->spec.op == AW_OP_EXPERTS) {
         const aw_experts_desc desc = trial_experts_desc(self, ON_DEVICE);
-        return aw_experts_workspace_size(context, &desc, bytes);
+        return aw_experts_workspace_size(&context, &desc, bytes);
     }
     if (self->spec.op == AW_OP_MOE) {
         aw_norm_desc norm;
         aw_moe_desc desc = trial_moe_desc(self, ON_DEVICE);
         desc.norm = trial_norm_desc(self, ON_DEVICE, &norm);
-        return aw_moe_workspace_size(context, &desc, bytes);
+        return aw_moe_workspace_size(&context, &desc, bytes);
     }
     *bytes = 0;
     return AW_OK;
@@ -201,29 +201,34 @@ static void create_workspace(trial *self) {
 }
 
 static bool kernel_rounds_to_fp8(const trial *self) {
-    const aw_context *context = self->device->context;
+    const aw_context context = trial_context(self);
     const aw_kernel *kernel = NULL;
     if (self->spec.op == AW_OP_DENSE) {
         const aw_linear_desc desc = product_linear_desc(self, ON_DEVICE);
-        OK_OR_STOP(aw_linear_kernel(context, &desc, &kernel));
+        OK_OR_STOP(aw_linear_kernel(&context, &desc, &kernel));
     } else if (self->spec.op == AW_OP_EXPERTS) {
         const aw_experts_desc desc = trial_experts_desc(self, ON_DEVICE);
-        OK_OR_STOP(aw_experts_kernel(context, &desc, &kernel));
+        OK_OR_STOP(aw_experts_kernel(&context, &desc, &kernel));
     } else {
         const aw_moe_desc desc = trial_moe_desc(self, ON_DEVICE);
-        OK_OR_STOP(aw_moe_kernel(context, &desc, &kernel));
+        OK_OR_STOP(aw_moe_kernel(&context, &desc, &kernel));
     }
     return kernel && kernel->caps.rounds_to_fp8;
 }
 
-trial *trial_create(test_device *device, const test_case *spec) {
+/* lender may be NULL. */
+static trial *allocate_trial(test_device *device, const test_case *spec, const trial *lender) {
     trial *self = allocate_or_stop(sizeof *self);
     *self = (trial){.device = device, .spec = *spec, .random = {spec->seed}};
     plan_operands(self);
     for (role which = 0; which < ROLE_COUNT; which++) {
         operand *each = &self->operands[which];
-        if (has(self, which) && which != ROLE_X && which != ROLE_RESIDUAL &&
-            case_is_output(spec, which)) {
+        self->borrowed[which] = lender && !role_is_of_batch(which) &&
+                                spec->layouts[which] == lender->spec.layouts[which];
+        if (self->borrowed[which]) {
+            *each = lender->operands[which];
+        } else if (has(self, which) && which != ROLE_X && which != ROLE_RESIDUAL &&
+                   case_is_output(spec, which)) {
             operand_allocate(each, device, 0xA5);
             operand_fill_byte(each, 0xFF);
         } else if (has(self, which)) {
@@ -232,6 +237,17 @@ trial *trial_create(test_device *device, const test_case *spec) {
         }
     }
     describe_options(self);
+    return self;
+}
+
+trial *trial_create_beside(const trial *lender, const test_case *spec) {
+    trial *self = allocate_trial(lender->device, spec, lender);
+    create_workspace(self);
+    return self;
+}
+
+trial *trial_create(test_device *device, const test_case *spec) {
+    trial *self = allocate_trial(device, spec, NULL);
     (case_is_product(spec) ? product_fill_model : case_fill_model)(spec, self->operands,
                                                                    &self->random);
     fp8_fill_scales(spec, self->operands);
@@ -251,7 +267,7 @@ trial *trial_create(test_device *device, const test_case *spec) {
 
 void trial_destroy(trial *self) {
     for (role which = 0; which < ROLE_COUNT; which++) {
-        if (has(self, which)) {
+        if (has(self, which) && !self->borrowed[which]) {
             operand_release(&self->operands[which], self->device);
         }
     }
@@ -278,22 +294,22 @@ void trial_next_batch(trial *self) {
 
 aw_status trial_launch(void *self, aw_stream stream) {
     const trial *call = self;
-    aw_context *context = call->device->context;
+    aw_context context = trial_context(call);
     if (case_is_product(&call->spec)) {
         return product_launch(call, stream);
     }
     if (call->spec.op == AW_OP_ROUTE) {
         const aw_route_desc desc = trial_route_desc(call, ON_DEVICE);
-        return aw_route(context, &desc, stream);
+        return aw_route(&context, &desc, stream);
     }
     if (call->spec.op == AW_OP_EXPERTS) {
         const aw_experts_desc desc = trial_experts_desc(call, ON_DEVICE);
-        return aw_experts(context, &desc, call->workspace, call->workspace_bytes, stream);
+        return aw_experts(&context, &desc, call->workspace, call->workspace_bytes, stream);
     }
     aw_norm_desc norm;
     aw_moe_desc desc = trial_moe_desc(call, ON_DEVICE);
     desc.norm = trial_norm_desc(call, ON_DEVICE, &norm);
-    return aw_moe(context, &desc, call->workspace, call->workspace_bytes, stream);
+    return aw_moe(&context, &desc, call->workspace, call->workspace_bytes, stream);
 }
 
 static uint64_t hash_bytes(uint64_t hash, const unsigned char *bytes, int64_t count) {
@@ -353,8 +369,9 @@ static check_options reference_options(const trial *self) {
     const int64_t token = 1 + (spec->op == AW_OP_ROUTE ? 0 : experts) +
                           (spec->op == AW_OP_EXPERTS ? 0 : routing) +
                           (spec->op == AW_OP_MOE ? case_global_experts(spec) * spec->hidden : 0);
-    const int64_t budget =
-        self->device->props->kind == AW_DEVICE_GPU ? gpu_reference_budget : cpu_reference_budget;
+    /* A batch with parts is there for its bits. */
+    const bool ample = self->device->props->kind == AW_DEVICE_GPU && spec->parts == 0;
+    const int64_t budget = ample ? gpu_reference_budget : cpu_reference_budget;
     /* Starting a thread costs about as much as a quarter of a million of them. */
     return (check_options){.max_tokens = aw_max(budget / token / (self->rounds_to_fp8 ? 2 : 1), 3),
                            .threads = 1 + token * spec->tokens / 250000,

@@ -18,6 +18,9 @@ aw_status trial_plan(test_device *device, const test_case *spec, int64_t *worksp
 
 /* The case is one that trial_plan accepts. Everything is uploaded on return. */
 trial *trial_create(test_device *device, const test_case *spec);
+/* The same model with another batch. It borrows each of the model's operands that has the same
+ * layout, so the lender must outlive it. The caller fills and uploads the others. */
+trial *trial_create_beside(const trial *lender, const test_case *spec);
 void trial_destroy(trial *self);
 
 /* On the host, inputs are as trial_host_input gives them and outputs as downloaded. None has the

@@ -1,6 +1,7 @@
 #include "cases.h"
 
 #include "check/cases/stop.h"
+#include "check/suites/invariance_suite.h"
 #include "check/suites/suites.h"
 #include "checkpoint/presets.h"
 
@@ -13,7 +14,7 @@
 enum { PREFILL_TOKENS = 2048, SAMPLED_TOKENS = 16 };
 
 /* A suite's tests are numbered from here, so that no two cases of a kernel have one seed. */
-enum { FIRST_NORM_TEST = 70, FIRST_OWN_TEST = 90 };
+enum { FIRST_NORM_TEST = 70, FIRST_OWN_TEST = 90, FIRST_INVARIANCE_TEST = 100 };
 
 static const preset *const model = &presets[0];
 
@@ -121,6 +122,8 @@ static const fixture_test model_tests[] = {
     FP8_ACTIVATIONS_TEST(rounded_model, EXPERT_OPS | AW_OP_DENSE),
 };
 
+static const fixture_test invariance_tests[] = {INVARIANCE_SUITE};
+
 typedef struct collector {
     fixture tested; /* first, so that collect() can find the rest */
     case_list list;
@@ -220,6 +223,8 @@ case_list selftest_list_cases(test_device *device, const aw_kernel *kernel) {
     collect_suite(&self, product_suite, 0);
     collect_suite(&self, norm_suite, FIRST_NORM_TEST);
     collect_suite(&self, (trial_suite){model_tests, COUNT_OF(model_tests)}, FIRST_OWN_TEST);
+    collect_suite(&self, (trial_suite){invariance_tests, COUNT_OF(invariance_tests)},
+                  FIRST_INVARIANCE_TEST);
     if (self.list.count == 0) {
         trial_stop("no test has a case for its operations");
     }

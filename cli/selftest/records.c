@@ -14,11 +14,13 @@ device_record *device_record_create(aw_device_kind kind, int index, const aw_ker
     if (device == MAP_FAILED) {
         return NULL;
     }
-    device->options = (aw_context_options){.struct_size = sizeof(aw_context_options),
-                                           .device = (int32_t)kind,
-                                           .device_index = index,
-                                           .vendor = AW_VENDOR_OFF, /* until its kernel is forced */
-                                           .tuning_file = "none"};
+    device->options =
+        (aw_context_options){.struct_size = sizeof(aw_context_options),
+                             .device = (int32_t)kind,
+                             .device_index = index,
+                             .vendor = AW_VENDOR_OFF, /* until its kernel is forced */
+                             .tuning_file = "none",
+                             .batch_invariant = AW_INVARIANCE_OFF /* until a case asks */};
     if (kind == AW_DEVICE_GPU) {
         snprintf(device->label, sizeof device->label, "gpu:%d", index);
     } else {

@@ -66,6 +66,7 @@ static bool settle(void *user) {
 
 int read_tune_options(int argc, char **argv, tune_options *options) {
     *options = (tune_options){.device = AW_INIT(aw_context_options), .dtype = AW_BF16, .batch = 1};
+    options->device.batch_invariant = AW_INVARIANCE_OFF; /* a ranking serves both modes */
     const option_spec table[] = {
         {.help = "Checks and times the kernels that can run each problem, and saves their ranking "
                  "in the tuning file, which the library reads when a context is made."},

@@ -34,6 +34,7 @@ def pytest_sessionstart() -> None:
     # The user's own tuning and settings must not change what is tested.
     os.environ["ANYWARP_TUNING"] = "none"
     os.environ.pop("ANYWARP_VENDOR", None)
+    os.environ.pop("ANYWARP_BATCH_INVARIANT", None)
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or else it compiles a trial of each vector unit
     if not BINARY.is_file():
         raise pytest.UsageError(f"{BINARY} is missing: run make, or set ANYWARP_BIN")

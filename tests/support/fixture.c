@@ -255,7 +255,8 @@ static void run_kernel(const aw_kernel *kernel, aw_device_kind kind, const fixtu
     kernels->skipped += !failed && !passed;
 }
 
-int fixture_run_all(const fixture_test *tests, int64_t count, bool with_choice) {
+static int run_table(const fixture_test *tests, int64_t count, bool with_choice,
+                     bool only_ordered) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     sigaction(SIGINT, &(struct sigaction){.sa_handler = report_running_case}, NULL);
     sigaction(SIGTERM, &(struct sigaction){.sa_handler = report_running_case}, NULL);
@@ -267,7 +268,10 @@ int fixture_run_all(const fixture_test *tests, int64_t count, bool with_choice) 
     }
     tally kernels = {0};
     for (int i = 0; i < aw_kernel_count(); i++) {
-        run_kernel(aw_kernel_at(i), aw_kernel_at(i)->device, tests, count, &kernels, summary);
+        const aw_kernel *kernel = aw_kernel_at(i);
+        if (!only_ordered || kernel->caps.order != AW_NO_ORDER) {
+            run_kernel(kernel, kernel->device, tests, count, &kernels, summary);
+        }
     }
     if (with_choice) {
         run_kernel(NULL, AW_DEVICE_CPU, tests, count, &kernels, summary);
@@ -282,4 +286,12 @@ int fixture_run_all(const fixture_test *tests, int64_t count, bool with_choice) 
         return EXIT_FAILURE;
     }
     return kernels.passed > 0 ? EXIT_SUCCESS : EXIT_SKIPPED;
+}
+
+int fixture_run_all(const fixture_test *tests, int64_t count, bool with_choice) {
+    return run_table(tests, count, with_choice, false);
+}
+
+int fixture_run_all_ordered(const fixture_test *tests, int64_t count) {
+    return run_table(tests, count, true, true);
 }

@@ -22,6 +22,9 @@
  * kernel. */
 int fixture_run_all(const fixture_test *tests, int64_t count, bool with_choice);
 
+/* The same with the choice, but only for kernels that have an order of summation. */
+int fixture_run_all_ordered(const fixture_test *tests, int64_t count);
+
 /* Whether the case is within ANYWARP_TEST_BUDGET, if that is set. */
 bool fixture_can_afford(const fixture *self, const test_case *spec);
 

@@ -20,6 +20,7 @@ enum { EXIT_SKIPPED = 77 }; /* of a program whose device is absent */
 __attribute__((constructor)) static void ignore_the_users_choices(void) {
     setenv("ANYWARP_TUNING", "none", 1);
     unsetenv("ANYWARP_VENDOR");
+    unsetenv("ANYWARP_BATCH_INVARIANT");
 }
 
 static inline void fail_the_test(const char *reason) { fail_msg("%s", reason); }

@@ -19,6 +19,7 @@ const gpu_session *open_gpu_session(const probe_options *options) {
     aw_context_options wanted = AW_INIT(aw_context_options);
     wanted.device = AW_DEVICE_GPU;
     wanted.device_index = options->device_index;
+    wanted.batch_invariant = AW_INVARIANCE_OFF; /* it tries every kernel */
     session.status = bench_open(&wanted, &session.device);
     if (session.status == AW_OK) {
         session.gpu = session.device.context->device;

@@ -37,6 +37,15 @@ anywarp_sim_suite(hard_cases 300)
 anywarp_sim_suite(product_hard_cases 300)
 anywarp_sim_suite(hard_calls 40)
 
+# Forcing the small tile would mostly repeat the library's own choice.
+anywarp_sim_program(sim_invariance_test ${PROJECT_SOURCE_DIR}/tests/kernels/invariance_test.c
+                    sim_images)
+foreach(lanes IN LISTS widths)
+    anywarp_sim_test(sim_invariance_${lanes} sim_invariance_test ${lanes}
+                     ANYWARP_TEST_KERNEL=gpu_choice,portable_128x256,portable_simt)
+    set_tests_properties(sim_invariance_${lanes} PROPERTIES LABELS simulated_kernels)
+endforeach()
+
 # The output as wide as a vocabulary is past any budget, so it runs on the quickest kernels.
 foreach(suite hard_cases product_hard_cases)
     foreach(lanes IN LISTS widths)
