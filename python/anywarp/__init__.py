@@ -5,6 +5,7 @@ import pkgutil
 # In a checkout, the compiled part lies in the build folder.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from anywarp._invariance import is_batch_invariant, set_batch_invariant
 from anywarp._moe import MoE, fused_experts, route
 from anywarp._native import version as __version__
 from anywarp._norm import Norm, rms_norm
@@ -34,6 +35,7 @@ __all__ = [
     "fused_experts",
     "gemv",
     "grouped_linear",
+    "is_batch_invariant",
     "linear",
     "linear_allreduce",
     "load_model",
@@ -42,5 +44,6 @@ __all__ = [
     "quantize",
     "rms_norm",
     "route",
+    "set_batch_invariant",
     "unpatch",
 ]

@@ -1,11 +1,42 @@
 #include "contexts.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 /* Threads may differ in torch.get_num_threads(), so several pools are kept, but not all ever. */
 enum { MOST_CPU_CONTEXTS = 4, MOST_CPU_THREADS = 1024 };
 
-/* By GPU index, and by count of threads. The GIL guards them. They are never freed: at exit the
- * driver may be gone, and a daemon thread may be in a call. */
+/* By GPU index or by count of threads, and by mode. The GIL guards them. They are never freed: at
+ * exit the driver may be gone, and a daemon thread may be in a call. */
 static PyObject *gpu_contexts, *cpu_contexts;
+
+static aw_invariance invariance; /* the default until it is set or first needed */
+
+static bool settle_invariance(void) {
+    const char *value =
+        invariance == AW_INVARIANCE_DEFAULT ? getenv("ANYWARP_BATCH_INVARIANT") : NULL;
+    if (value && *value && strcmp(value, "0") != 0 && strcmp(value, "1") != 0) {
+        PyErr_Format(PyExc_ValueError, "anywarp: ANYWARP_BATCH_INVARIANT is '%.100s', not 0 or 1",
+                     value);
+        return false;
+    }
+    if (invariance == AW_INVARIANCE_DEFAULT) {
+        invariance = value && *value == '1' ? AW_INVARIANCE_ON : AW_INVARIANCE_OFF;
+    }
+    return true;
+}
+
+PyObject *is_batch_invariant(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    return settle_invariance() ? PyBool_FromLong(invariance == AW_INVARIANCE_ON) : NULL;
+}
+
+PyObject *set_batch_invariant(PyObject *module, PyObject *mode) {
+    (void)module;
+    invariance = mode == Py_True ? AW_INVARIANCE_ON : AW_INVARIANCE_OFF;
+    return Py_NewRef(Py_None);
+}
 
 void forget_contexts(void) { gpu_contexts = cpu_contexts = NULL; }
 
@@ -60,6 +91,10 @@ static PyObject *find_or_create(PyObject *table, PyObject *key, const aw_context
 
 PyObject *context_capsule(int64_t device) {
     aw_context_options options = AW_INIT(aw_context_options);
+    if (!settle_invariance()) {
+        return NULL;
+    }
+    options.batch_invariant = invariance;
     const bool on_cpu = device == CPU_DEVICE;
     if (on_cpu) {
         int64_t threads = 0;
@@ -76,7 +111,9 @@ PyObject *context_capsule(int64_t device) {
     if (!*table) {
         *table = PyDict_New();
     }
-    PyObject *key = *table ? PyLong_FromLongLong(on_cpu ? options.cpu_threads : device) : NULL;
+    const int64_t number =
+        2 * (on_cpu ? options.cpu_threads : device) + (invariance == AW_INVARIANCE_ON);
+    PyObject *key = *table ? PyLong_FromLongLong(number) : NULL;
     PyObject *capsule = key ? find_or_create(*table, key, &options) : NULL;
     Py_XDECREF(key);
     return capsule;

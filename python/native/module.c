@@ -376,6 +376,8 @@ FUNCTIONS(DEFINE)
 #define LIST(name, required, options, output)                                                      \
     {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL},
 static PyMethodDef functions[] = {FUNCTIONS(LIST){"packed_bytes", packed_bytes, METH_VARARGS, NULL},
+                                  {"is_batch_invariant", is_batch_invariant, METH_NOARGS, NULL},
+                                  {"set_batch_invariant", set_batch_invariant, METH_O, NULL},
                                   {0}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "anywarp._native", .m_size = -1,

@@ -68,8 +68,14 @@ def _joined(weights: Sequence[Tensor]) -> Tensor | None:
     return first.as_strided((rows, first.shape[1]), (first.shape[1], 1))
 
 
+def takes_batch(x: Tensor) -> bool:
+    """Whether so many tokens are ours and not the host's. If their bits must not depend on the
+    batch, then neither may this."""
+    return x.numel() <= STREAMED_ROWS * x.shape[-1] or _native.is_batch_invariant()
+
+
 def _is_ours(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu or (x.numel() <= STREAMED_ROWS * x.shape[-1] and streams(weight))
+    return x.is_cpu or (takes_batch(x) and streams(weight)) or _native.is_batch_invariant()
 
 
 def run_norm(x: Tensor, *norm: Any) -> tuple[Tensor, ...]:
