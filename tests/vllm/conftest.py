@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+from collections.abc import Iterator
 
 import pytest
 
@@ -20,7 +21,8 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_TARGET_DEVICE="cpu",
 )
-os.environ.pop("ANYWARP_VLLM", None)
+for switch in ("ANYWARP_VLLM", "ANYWARP_BATCH_INVARIANT", "VLLM_BATCH_INVARIANT"):
+    os.environ.pop(switch, None)
 
 
 def pytest_runtest_setup() -> None:
@@ -31,6 +33,16 @@ def pytest_runtest_setup() -> None:
 
 def pytest_collection_finish() -> None:
     gc.freeze()
+
+
+@pytest.fixture
+def invariant(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """vLLM's switch, which leaves ours on."""
+    import anywarp
+
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    yield
+    anywarp.set_batch_invariant(False)
 
 
 @pytest.fixture(scope="session")

@@ -161,6 +161,7 @@ def measured(model: Path) -> dict[str, Any]:
 
 SCENARIOS: dict[str, Any] = {f.__name__: f for f in (compiled, reloaded, lora, capture, measured)}
 SCENARIOS["eager"] = functools.partial(compiled, enforce_eager=True)
+SCENARIOS["invariant"] = compiled  # in a process that has VLLM_BATCH_INVARIANT
 
 
 def hurry() -> None:

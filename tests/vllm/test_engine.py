@@ -16,6 +16,7 @@ from typing import Any
 
 import pytest
 import torch
+from saved import BATCHES
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
@@ -27,6 +28,7 @@ def both(*models: str) -> list[str]:
     return [f"eager.{model}.{side}" for model in models for side in ("ours", "stock")]
 
 
+INVARIANT = "invariant.qwen3_moe.ours"
 # A process for each, since starting an engine is work for one processor. One that compiles is last.
 QUEUES = [
     ["reloaded.qwen3_next.stock"],
@@ -37,6 +39,7 @@ QUEUES = [
     ["eager.glm4_moe.stock", "compiled.glm4_moe.ours"],
     ["eager.gemma4_text.stock", "compiled.gemma4_text.ours"],
     ["compiled.mxfp4.ours"],
+    [INVARIANT],
     ["eager.mxfp4.stock", *both("gptq8")],
     ["eager.fp8-block.stock", "compiled.fp8-block.ours"],
     both("fp8-channel", "fp8-tensor"),
@@ -80,6 +83,7 @@ class Engines:
             "ANYWARP_VLLM": "1",
             "OMP_NUM_THREADS": "1",
             "PYTHONUNBUFFERED": "1",
+            "VLLM_BATCH_INVARIANT": str(int(INVARIANT in runs)),
             "VLLM_TARGET_DEVICE": "cuda",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # for the profiler
             "VLLM_USE_FLASHINFER_SAMPLER": "0",
@@ -190,7 +194,7 @@ def test_other_families_give_vllms_logits(engines, run):
 @pytest.mark.parametrize(
     ("run", "part"),
     [
-        *((run, "first") for run in ("reloaded.int4.ours", *PARTLY_LEFT)),
+        *((run, "first") for run in ("reloaded.int4.ours", INVARIANT, *PARTLY_LEFT)),
         *((run, "second") for run in ("reloaded.int4.ours", "lora.qwen3_moe.ours")),
     ],
 )
@@ -204,6 +208,13 @@ def test_sleep_changes_no_bit(engines, run):
     assert torch.equal(found["woken"]["logits"], found["first"]["logits"])
 
 
+def test_in_vllms_invariant_mode_a_batch_changes_no_bit(engines: Engines) -> None:
+    """Each batch begins with the texts of the smaller ones."""
+    *parts, whole = engines.found(INVARIANT)["first"]["logits"].split(BATCHES)
+    assert [torch.equal(part, whole[: len(part)]) for part in parts] == [True] * len(parts)
+    assert "anywarp runs in its batch-invariant mode" in engines.log(INVARIANT)
+
+
 @pytest.mark.parametrize("run", [*WHOLE, *PAIRS.values()])
 def test_the_profile_shows_our_kernels_in_place_of_vllms(engines, run):
     names = set(engines.found(run)["kernels"])
@@ -211,7 +222,8 @@ def test_the_profile_shows_our_kernels_in_place_of_vllms(engines, run):
     theirs = {name for name in names - ours if re.search(THEIR_KERNELS, name)}
     is_ours = run in WHOLE
     assert (bool(ours), bool(theirs)) == (is_ours, not is_ours)
-    assert not is_ours or any(re.match(r"aw_stream_\w*gate_up", name) for name in ours)
+    if is_ours and run != INVARIANT:
+        assert any(re.match(r"aw_stream_\w*gate_up", name) for name in ours)
 
 
 @pytest.mark.parametrize("run", WHOLE)

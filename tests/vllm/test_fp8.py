@@ -1,6 +1,8 @@
 """FP8 models through vLLM's own loaders on the CPU, beside the exact dequantised model."""
 
 import functools
+from collections.abc import Callable
+from pathlib import Path
 
 import fp8_models
 import pytest
@@ -78,6 +80,14 @@ def test_a_compiled_graph_fuses_the_norms_and_leaves_many_tokens_to_vllm(fp8):
     assert 0.005 < errors(many, exact.logits(ids)).median() < 0.05
     normed = [call[6] is not None for call in calls_beside_exact(ours, folder)["linear"]]
     assert normed == [True, False, False]
+
+
+@pytest.mark.usefixtures("invariant")
+def test_in_vllms_invariant_mode_many_tokens_are_ours_too(fp8: Callable[[str], Path]) -> None:
+    folder = fp8("tensor")
+    ours, (exact, ids) = load(make_config(folder)), exact_model(folder)
+    few, many = (assert_same(ours, exact, tokens)["linear"] for tokens in (ids[:5], ids))
+    assert [call[1].shape[0] for call in many] == [call[1].shape[0] for call in few]
 
 
 @pytest.mark.parametrize(("format", "mode"), [("tensor", "auto"), ("modelopt", "layerwise")])

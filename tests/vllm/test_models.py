@@ -53,6 +53,27 @@ def test_the_compiled_graph_merges_linears_and_fuses_norms(int4):
     assert normed == {"linear": [True, False, True, False, False], "moe": [True, True]}
 
 
+@pytest.mark.usefixtures("invariant")
+@pytest.mark.parametrize(("family", "linears"), [("qwen3_moe", 5), ("qwen3_next", 6)])
+def test_in_vllms_invariant_mode_every_batch_is_ours(
+    models: dict[str, Path], family: str, linears: int
+) -> None:
+    for tokens in (1, 17):
+        ours, made = compare(models[family], tokens)
+        assert (made, reasons(ours)) == ({"linear": linears, "moe": 2}, [])
+    assert anywarp.is_batch_invariant()
+    assert "anywarp runs in its batch-invariant mode" in ours.said
+
+
+@pytest.mark.usefixtures("invariant")
+def test_in_that_mode_one_token_is_not_merged() -> None:
+    anywarp.set_batch_invariant(True)
+    weights = list(torch.randn(128, 64).half().chunk(2))
+    with watching() as calls:
+        operators.LINEARS(torch.randn(1, 64).half(), weights, None, None, 0.0, False, None)
+    assert [len(call[1]) for call in calls["linear"]] == [64, 64]
+
+
 def test_no_graph_is_cached_for_other_layers_than_its_own(models):
     def key(plugin):
         config = load(make_config(models["qwen3_moe"], compiles=True), plugin).config
@@ -61,8 +82,10 @@ def test_no_graph_is_cached_for_other_layers_than_its_own(models):
     keys = [key(False), key(True), key(True)]
     with mock.patch.object(block.MoERunner, "_why_different", return_value="it differs"):
         keys.append(key(True))
+    with mock.patch.object(anywarp._native, "is_batch_invariant", return_value=True):
+        keys.append(key(True))
     assert keys[1] == keys[2]
-    assert len(set(keys)) == 3
+    assert len(set(keys)) == 4
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "ernie4_5_moe", "gemma4_text"])

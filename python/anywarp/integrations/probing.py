@@ -21,7 +21,8 @@ TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 5e-3}
 def _row_norm(weight: Tensor) -> float:
     columns = weight.shape[-1]
     sample = weight.detach()[(0,) * (weight.dim() - 2)][: max(1, SAMPLED_WEIGHTS // columns)]
-    return float(sample.float().square().mean().sqrt() * columns**0.5)
+    # A host may replace `mean`, as vLLM does in its batch-invariant mode.
+    return float(sample.float().norm() / len(sample) ** 0.5)
 
 
 @functools.lru_cache(4)

@@ -77,6 +77,7 @@ class MoERunner(Theirs):  # type: ignore[misc, valid-type]
             leave(self.layer_name, reason)
 
     def _await_experts(self) -> None:
+        engine.follow_invariance()
         routed = self.routed_experts
         if not isinstance(routed.quant_method, experts.Method):
             known = {**integers.FORMS, **fp4.FORMS, **fp8.FORMS}

@@ -41,13 +41,20 @@ def steps_aside(layer: Any, theirs: type) -> bool:
     return True
 
 
+def follow_invariance() -> None:
+    """As a layer is built, so that its trial is in that mode too."""
+    if envs.VLLM_BATCH_INVARIANT:
+        _native.set_batch_invariant(True)
+    if _native.is_batch_invariant():
+        announce("in its batch-invariant mode")
+
+
 def why_not_here(config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
     offload = config.offload_config
     return first_that_holds(
         {
             "anywarp is known to be faster only on Hopper GPUs": not fused.is_hopper(device),
             f"its type is {dtype}, not bf16 or fp16": dtype not in HALVES,
-            "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
             "weights are offloaded": (
                 offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
             ),
@@ -73,8 +80,9 @@ def add_fusion(config: Any, device: torch.device, dtype: torch.dtype) -> None:
 
 def take(config: Any, name: str, kind: str) -> None:
     """Notes that a layer is ours. vLLM keys its compiled graphs by the config, and would otherwise
-    load one that was made with other layers taken, or none."""
+    load one that was made with other layers taken, or none, or in the other mode."""
     announce(kind)
     earlier = config.additional_config.get("anywarp", _native.version)
-    digest = hashlib.sha256(f"{earlier} {name} {kind}".encode()).hexdigest()
+    mode = _native.is_batch_invariant()
+    digest = hashlib.sha256(f"{earlier} {name} {kind} {mode}".encode()).hexdigest()
     config.additional_config = {**config.additional_config, "anywarp": digest}

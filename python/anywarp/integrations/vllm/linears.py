@@ -1,4 +1,4 @@
-"""vLLM's unquantised linear layers and head. anywarp runs them for a few tokens."""
+"""vLLM's unquantised linear layers and head. anywarp runs a few tokens, or if invariant all."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def _method_like(theirs: type, kind: str) -> type:
             if (
                 self._is_taken
                 and all(t is None or t.dtype == layer.weight.dtype for t in (x, bias))
-                and (is_compiling() or x.numel() <= fused.STREAMED_ROWS * x.shape[-1])
+                and (is_compiling() or fused.takes_batch(x))
             ):
                 return _run(layer.weight, x, bias)
             return super().apply(layer, x, bias)
@@ -129,6 +129,7 @@ _METHODS = {
 
 
 def _swap_method(layer: Any) -> None:
+    engine.follow_invariance()
     name, method = getattr(layer, "prefix", None) or "the head", layer.quant_method
     if type(method) in _METHODS:
         layer.quant_method = _METHODS[type(method)](method, name)

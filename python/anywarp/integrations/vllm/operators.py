@@ -47,10 +47,10 @@ def _apart(y: Tensor, widths: list[int]) -> list[Tensor]:
 
 def _linears(x: Tensor, weights: list[Tensor], bias: Tensor | None, *norm: Any) -> list[Tensor]:
     widths = [len(w) for w in weights]
-    # With more rows the parts of one product would not be contiguous.
-    if len(x) == 1 < len(weights) and not any(
-        n * x.element_size() % ALIGNMENT for n in widths[:-1]
-    ):
+    # With more rows the parts of one product would not be contiguous. And a weight's shape may
+    # settle the order of its sums.
+    merges = len(x) == 1 < len(weights) and not _native.is_batch_invariant()
+    if merges and not any(n * x.element_size() % ALIGNMENT for n in widths[:-1]):
         y, *rest = _listed(fused.run_linears(x, weights, bias, True, *norm))
         return [*_apart(y, widths), *rest]
     y, *rest = _listed(fused.run_linears(x, weights[:1], bias, True, *norm))
@@ -61,7 +61,7 @@ def _linears(x: Tensor, weights: list[Tensor], bias: Tensor | None, *norm: Any) 
 def _quantized_linear(
     x: Tensor, values: Tensor, scales: Tensor | None, code: int, bias: Tensor | None, *norm: Any
 ) -> list[Tensor]:
-    is_many = scales is not None and len(x) > fused.STREAMED_ROWS
+    is_many = scales is not None and not fused.takes_batch(x)
     method = FOR_MANY_TOKENS.get(values.data_ptr()) if is_many else None
     if method is None:
         weight = WeightParts(values, scales, code, x.shape[1])

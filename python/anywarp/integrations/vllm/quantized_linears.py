@@ -1,7 +1,7 @@
 """vLLM's quantised linear layers.
 
-An FP8 one stays as vLLM sets it up, and anywarp runs a few tokens on the same memory. Another one
-is packed, and is then anywarp's at every size.
+An FP8 one stays as vLLM sets it up, and anywarp runs a few tokens on the same memory, or in the
+batch-invariant mode all. Another one is packed, and is then anywarp's at every size.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def _kernel_of(layer: Any) -> Any:
 
 
 def _run(weight: QuantizedWeight, x: Tensor, bias: Tensor | None) -> Any:
-    if not is_compiling() and x.numel() <= fused.STREAMED_ROWS * x.shape[-1]:
+    if not is_compiling() and fused.takes_batch(x):
         y = _native.linear(x, weight, bias, None, 0, True, *NO_NORM, False)
         if y is not None:
             return y
@@ -165,7 +165,7 @@ class Method(LinearMethodBase):  # type: ignore[misc]
             weight is not None
             and isinstance(x, Tensor)
             and all(t is None or t.dtype == self._dtype for t in (x, bias))
-            and (is_compiling() or x.numel() <= fused.STREAMED_ROWS * x.shape[-1])
+            and (is_compiling() or fused.takes_batch(x))
         ):
             return _run(weight, x, bias)
         return super().apply(layer, x, bias)
