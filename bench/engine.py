@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Output tokens a second of a vLLM engine, with and without anywarp.
 
-The model has Qwen3.6-35B-A3B's or gpt-oss-20b's layers and sizes, and random weights. Each engine
-is started in turn as a user starts it, with an empty compile cache and vLLM's default compilation
-and graphs.
+The model has Qwen3.6-35B-A3B's, Qwen3-30B-A3B's or gpt-oss-20b's layers and sizes, and random
+weights. Each engine is started in turn as a user starts it, with an empty compile cache and vLLM's
+default compilation and graphs.
 Exit status: 0 success, 1 failure, 2 wrong usage.
 """
 
@@ -48,6 +48,21 @@ QWEN: dict[str, Any] = {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
+}
+QWEN3: dict[str, Any] = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "dtype": "bfloat16",
+    "vocab_size": 151936,
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
 }
 GPT_OSS: dict[str, Any] = {
     "architectures": ["GptOssForCausalLM"],
@@ -94,6 +109,7 @@ MODELS = {
         "int4": QWEN | {"quantization_config": GPTQ},
         "fp8": QWEN | {"quantization_config": FP8},
     },
+    "qwen3-30b-a3b": {"16bit": QWEN3},
     "gpt-oss-20b": {"mxfp4": GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}},
 }
 PROMPT, PREFILL = 16, 4096  # tokens
@@ -101,6 +117,8 @@ UNTIMED_STEPS, TIMED_STEPS = 8, 96
 ROUTED_TOKENS = 64  # a step's experts are counted at this position
 ROUTED_BATCH = PREFILL // ROUTED_TOKENS  # sequences, which together no graph holds
 PREFILL_REPEATS = 9
+COMPARED_PROMPTS, COMPARED_STEPS = (PROMPT, 200), 12  # within the decode kernels' rows, and beyond
+LOADS = (1, 7, 15, 63, 255)  # other sequences
 GIB = 1 << 30
 
 
@@ -112,12 +130,13 @@ class Engine:
         config = MODELS[options.model][options.format] | {"num_hidden_layers": options.layers}
         (folder / "config.json").write_text(json.dumps(config))
         self._vocabulary, self._least_seconds = config["vocab_size"], options.seconds
+        self._most_sequences = max(ROUTED_BATCH, *options.sequences)
         arguments = {
             "load_format": "random",  # engine_worker's
             "skip_tokenizer_init": True,
             "max_model_len": PREFILL + 128,
             "max_num_batched_tokens": PREFILL + 128,
-            "max_num_seqs": max(ROUTED_BATCH, *options.sequences),
+            "max_num_seqs": self._most_sequences,
             "enable_prefix_caching": False,
             "worker_extension_cls": "engine_worker.Extension",
         }
@@ -204,6 +223,37 @@ class Engine:
             raise RuntimeError(f"the routes of {last.shape[1]} of {len(texts)} sequences were seen")
         return {n: sum(len(layer[:n].unique()) for layer in last) / len(last) for n in counts}
 
+    def _hashes_of_logits(self, prompts: list[list[int]], lengths: list[int]) -> list[int]:
+        """Of every row that greedy requests give when they start together."""
+        options = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+        sampling = [self._sampling(max_tokens=n, **options) for n in lengths]
+        self.ask("watch_logits")
+        with self.paused():
+            self.llm.enqueue([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
+        self.llm.wait_for_completion(use_tqdm=False)
+        hashes: list[int] = self.ask("hashes_of_logits")
+        return hashes
+
+    def same_steps(self) -> dict[str, int]:
+        """For each prompt and load, how many of its first steps give the very logits that they
+        give alone. The others differ in length, so that the batch shrinks meanwhile."""
+        found = {}
+        for tokens in COMPARED_PROMPTS:
+            (prompt,) = self.prompts(1, tokens)
+            alone = self._hashes_of_logits([prompt], [COMPARED_STEPS])[:COMPARED_STEPS]
+            if len(set(alone)) < COMPARED_STEPS:
+                raise RuntimeError(f"{COMPARED_STEPS} steps gave {len(set(alone))} kinds of logits")
+            for load in (n for n in LOADS if n < self._most_sequences):
+                others = self.prompts(load, PROMPT)
+                prompts = [other[: PROMPT - i % 12] for i, other in enumerate(others)]
+                lengths = [COMPARED_STEPS - i % 8 for i in range(load)]
+                prompts.insert(load // 2, prompt)
+                lengths.insert(load // 2, COMPARED_STEPS)
+                seen = set(self._hashes_of_logits(prompts, lengths))
+                same = itertools.takewhile(seen.__contains__, alone)
+                found[f"{tokens} tokens beside {load}"] = len(list(same))
+        return found
+
     def trace(self, sequences: int) -> None:
         self.ask("start_trace")
         self.generate(self.prompts(sequences, PROMPT), TIMED_STEPS)
@@ -219,9 +269,10 @@ class Engine:
         ]
 
 
-def prepare_process(setting: str, caches: Path) -> None:
+def prepare_process(setting: str, caches: Path, invariant: bool = False) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to the standard output
     os.environ.update(ANYWARP_VLLM=SETTINGS[setting], VLLM_NO_USAGE_STATS="1")
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(invariant))
     for cache in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
         os.environ[cache] = str(caches / cache.lower())
 
@@ -236,13 +287,15 @@ def why_unfit(engine: Engine, setting: str, options: argparse.Namespace) -> str 
 def measure(setting: str, options: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(options.caches or scratch, setting).resolve()
-        prepare_process(setting, folder)
+        prepare_process(setting, folder, options.invariant)
         engine = Engine(folder / "model", options)
         if reason := why_unfit(engine, setting, options):
             raise RuntimeError(f"{reason}; see its log")
         found = engine.describe()
         found["step_ms"] = {n: engine.step_ms(n) for n in options.sequences}
         found["prefill_ms"] = engine.prefill_ms()
+        if options.invariant:
+            found["same_steps"] = engine.same_steps()
         print(setting, json.dumps(found), flush=True)
         if setting == "stock":
             found["experts_used"] = engine.experts_used(options.sequences)
@@ -274,6 +327,12 @@ def show(report: dict[str, Any]) -> None:
     sizes = {"model": "the model", "peak": "peak in loading", "layer": "one layer"}
     for key, name in sizes.items():
         row(f"GiB, {name}", stock[f"{key}_bytes"] / GIB, ours[f"{key}_bytes"] / GIB, digits=2)
+    if report.get("invariant"):
+        print(
+            f"\nIn vLLM's invariant mode: steps of {COMPARED_STEPS} with the same logits as alone."
+        )
+        for case, steps in ours["same_steps"].items():
+            print(f"{case:22}{stock['same_steps'][case]:10}{steps:10}")
     for setting in SETTINGS:
         for n, kernels in report[setting]["kernels"].items():
             print(
@@ -296,6 +355,11 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     parser.add_argument("--seconds", type=float, default=1.5, help="to time a batch for, at least")
     parser.add_argument("--sequences", type=counts, default=[2**power for power in range(9)])
+    parser.add_argument(
+        "--invariant",
+        action="store_true",
+        help="set VLLM_BATCH_INVARIANT, and compare logits alone and under load",
+    )
     parser.add_argument("--kernels", type=counts, default=[], help="profile so many sequences")
     parser.add_argument(
         "--arguments", type=json.loads, default={}, help="more for both vllm.LLM, as a JSON object"
@@ -323,6 +387,7 @@ def new_report(options: argparse.Namespace) -> dict[str, Any]:
         "model": options.model,
         "layers": options.layers,
         "format": options.format,
+        "invariant": options.invariant,
         "arguments": options.arguments,
     }
 
@@ -336,6 +401,11 @@ def main() -> None:
     if options.json:
         options.json.write_text(json.dumps(report, indent=1) + "\n")
     show(report)
+    if (
+        min(report["anywarp"].get("same_steps", {}).values(), default=COMPARED_STEPS)
+        < COMPARED_STEPS
+    ):
+        sys.exit("engine: with anywarp, a prompt's logits depend on the load")
 
 
 if __name__ == "__main__":

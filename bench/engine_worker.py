@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import re
 from collections import Counter
@@ -83,6 +84,19 @@ def _watch(block: Any) -> list[torch.Tensor]:
     return seen
 
 
+@functools.cache
+def _odd_factors(count: int, device: torch.device) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    drawn = torch.randint(1 << 62, (count,), generator=generator, device="cpu")
+    return drawn.to(device) | 1
+
+
+def _hash_rows(logits: torch.Tensor) -> torch.Tensor:
+    """Integer sums wrap around, and so are the same in any order."""
+    bits = logits.contiguous().view(torch.int16)
+    return (bits.long() * _odd_factors(bits.shape[1], bits.device)).sum(dim=1)
+
+
 class Extension:
     """vLLM adds these methods to its worker."""
 
@@ -109,6 +123,18 @@ class Extension:
     def routes(self) -> Any:
         """[layers, tokens, top_k]"""
         return [torch.cat(seen).tolist() for seen in self._routes]
+
+    def watch_logits(self) -> None:
+        """The head runs outside vLLM's graphs."""
+        self._hashes: list[torch.Tensor] = []
+        processor = self.model_runner.get_model().logits_processor
+        self._logits_hook = processor.register_forward_hook(
+            lambda _module, _arguments, logits: self._hashes.append(_hash_rows(logits))
+        )
+
+    def hashes_of_logits(self) -> Any:
+        self._logits_hook.remove()
+        return [value for step in self._hashes for value in step.tolist()]
 
     def start_trace(self) -> None:
         self._trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
