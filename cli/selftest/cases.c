@@ -14,7 +14,7 @@
 enum { PREFILL_TOKENS = 2048, SAMPLED_TOKENS = 16 };
 
 /* A suite's tests are numbered from here, so that no two cases of a kernel have one seed. */
-enum { FIRST_NORM_TEST = 70, FIRST_OWN_TEST = 90, FIRST_INVARIANCE_TEST = 100 };
+enum { FIRST_NORM_TEST = 70, FIRST_INVARIANCE_TEST = 80, FIRST_OWN_TEST = 90 };
 
 static const preset *const model = &presets[0];
 
@@ -204,6 +204,16 @@ static void collect_suite(collector *self, trial_suite suite, uint64_t first_tes
     }
 }
 
+/* A kernel may have time for less than a round, so its first case of invariance leads. */
+static void put_invariance_first(case_list *list) {
+    for (int64_t i = 0; i < list->count; i++) {
+        if (list->cases[i].spec.parts > 0) {
+            list->cases[i].round = -1;
+            return;
+        }
+    }
+}
+
 static int compare_places(const void *left, const void *right) {
     const listed_case *a = left;
     const listed_case *b = right;
@@ -228,6 +238,7 @@ case_list selftest_list_cases(test_device *device, const aw_kernel *kernel) {
     if (self.list.count == 0) {
         trial_stop("no test has a case for its operations");
     }
+    put_invariance_first(&self.list);
     qsort(self.list.cases, (size_t)self.list.count, sizeof *self.list.cases, compare_places);
     return self.list;
 }
