@@ -1,4 +1,4 @@
-"""The manual: its links lead somewhere, and the README's examples work as written."""
+"""The manual: its links lead somewhere, and its first examples work as written."""
 
 import os
 import re
@@ -39,8 +39,8 @@ def broken_links(page: Path) -> list[str]:
     return [link for link in links_of(page) if not resolves(link)]
 
 
-def examples_in(language: str) -> list[str]:
-    blocks = FENCED.findall(README.read_text(encoding="utf-8"))
+def examples_in(language: str, page: Path = README) -> list[str]:
+    blocks = FENCED.findall(page.read_text(encoding="utf-8"))
     return [code for own, code in blocks if own == language]
 
 
@@ -65,11 +65,11 @@ def test_the_readme_links_to_every_page() -> None:
 def test_the_c_example(tmp_path: Path) -> None:
     if has_sanitizer():
         pytest.skip("the library needs its sanitizer's runtime")
-    (source,) = examples_in("c")
-    (command,) = [code for code in examples_in("sh") if code.startswith("cc ")]
-    (tmp_path / command.split()[1]).write_text(source)
+    (source,) = examples_in("c", ROOT / "docs/api.md")
+    (tmp_path / "first.c").write_text(source)
     (tmp_path / "include").symlink_to(ROOT / "include")
     (tmp_path / "build").symlink_to(LIBRARY.parent)
+    command = 'cc first.c -Iinclude -Lbuild -lanywarp -Wl,-rpath,"$PWD/build" -o first && ./first'
     environment = {name: value for name, value in os.environ.items() if name != "ANYWARP_LOG"}
     result = subprocess.run(
         ["sh", "-c", command],
@@ -80,7 +80,8 @@ def test_the_c_example(tmp_path: Path) -> None:
         check=False,
     )
     assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout == command.split("# prints ")[1]
+    assert f"/* {result.stdout.strip()} */" in source
+    assert result.stdout == "5.28 -5.28\n"
 
 
 def test_the_python_examples() -> None:
