@@ -14,6 +14,9 @@
  * compute, and a kernel that takes a wrong row still shows it 30 times in 31. */
 enum { DISTINCT_ROWS = 31 };
 
+/* In 16 bits, only one sum in about a thousand shows that its order has changed. */
+enum { DISTINCT_COMPARED_TOKENS = 600 };
+
 /* Large enough that a sum kept in 16 bits goes wrong, and small enough for fp16's range. */
 static float random_value(const test_case *spec, float deviation, random_state *random) {
     const int64_t depth = spec->product.depth;
@@ -42,7 +45,8 @@ static void fill_matrices(const test_case *spec, role which, const operand *oper
     const int64_t bytes = aw_dtype_bytes(view.dtype);
     const int64_t rows = view.shape[0] * view.shape[1];
     const int64_t columns = view.shape[2];
-    const int64_t distinct = aw_min(rows, DISTINCT_ROWS);
+    const bool compared = spec->parts > 0 && which == ROLE_X;
+    const int64_t distinct = aw_min(rows, compared ? DISTINCT_COMPARED_TOKENS : DISTINCT_ROWS);
     char *pool = allocate_or_stop(distinct * columns * bytes);
     for (int64_t i = 0; i < distinct * columns; i++) {
         aw_store_float(pool, view.dtype, i, random_value(spec, deviation, random));

@@ -21,6 +21,7 @@ typedef struct drawing {
     bool exact;
     float deviation;
     random_state *random;
+    bool varied; /* as many different sums as may show a change of order */
 } drawing;
 
 /* Neighbours in both directions differ by a third at least, so that a wrong index shows. */
@@ -83,7 +84,8 @@ static uint8_t random_code(const drawing *how, bool fp8) {
 static void fill_bytes(const drawing *how, const aw_tensor *view) {
     const bool lone = how->values == VALUES_LONE_CODES;
     const int64_t columns = view->shape[view->rank - 1];
-    const int64_t distinct = aw_min(row_count(view), lone ? FINITE_CODES : DISTINCT_ROWS);
+    const int64_t distinct =
+        aw_min(row_count(view), lone || how->varied ? FINITE_CODES : DISTINCT_ROWS);
     uint8_t *pool = allocate_or_stop(distinct * columns);
     for (int64_t i = 0; i < distinct * columns; i++) {
         pool[i] = random_code(how, aw_is_fp8(view->dtype));
@@ -187,7 +189,7 @@ void quantised_fill(const test_case *spec, operand operands[ROLE_COUNT], role wh
                     float deviation, random_state *random) {
     const aw_tensor *view = &operands[which].before;
     const drawing how = {spec->quantised.values, case_is_product(spec) && product_is_exact(spec),
-                         deviation, random};
+                         deviation, random, spec->parts > 0};
     if (view->bytes == 0) {
         return;
     }

@@ -61,8 +61,8 @@ void invariance_of_ragged_sums(fixture *fix) {
     }
 }
 
-/* Shapes that the decode kernels take too. Rounding to 16 bits hides all but one change in some
- * thousands, so there are many outputs. */
+/* Shapes that the decode kernels take too. Rounding to 16 bits hides most changes of order, so
+ * there are many outputs. */
 void invariance_from_decode_to_prefill(fixture *fix) {
     const bool plain = fix->format_count == 0;
     const int64_t rounds = (fix->op == AW_OP_DENSE || plain) && !fix->quick ? 2 : 1;

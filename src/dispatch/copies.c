@@ -18,7 +18,8 @@ typedef struct copies {
 
 aw_matrices_view aw_aligned_rows(aw_dtype dtype, int64_t columns) {
     return (aw_matrices_view){.dtype = dtype,
-                              .row_stride = aw_round_up(columns, ROW_BYTES / aw_dtype_bytes(dtype)),
+                              .row_stride =
+                                  aw_round_up(columns, ROW_BYTES / (dtype == AW_F32 ? 4 : 2)),
                               .column_stride = 1};
 }
 

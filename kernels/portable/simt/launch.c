@@ -7,10 +7,10 @@
 /* Without a matrix instruction the tiled kernel adds term after term too. Both fill their last step
  * with zeros, and those turn a sum of -0 into +0, so either both have some or neither. */
 static bool sums_as_tiled(const aw_device_props *props, const aw_problem *problem) {
-    const int64_t k = problem->product.k;
-    const int64_t tiled_depth = AW_TILED_DEPTH_BYTES / aw_dtype_bytes(problem->dtype);
+    const int64_t k = problem->product.k % AW_TILED_DEPTH_BYTES; /* so that its bytes fit */
+    const int64_t bytes = k * aw_dtype_bytes(problem->dtype);
     return !aw_has_matrix_unit(props, problem->dtype) &&
-           (k % AW_SIMT_DEPTH == 0) == (k % tiled_depth == 0);
+           (k % AW_SIMT_DEPTH == 0) == (bytes % AW_TILED_DEPTH_BYTES == 0);
 }
 
 static const char *simt_refusal(const aw_device_props *props, const aw_problem *problem) {
