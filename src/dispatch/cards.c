@@ -77,7 +77,10 @@
     X(stream_moe.read_tb_s[AW_LOADER_INT4], 2.3)                                                   \
     X(stream_moe.read_tb_s[AW_LOADER_FP4], 2.3)                                                    \
     X(stream_moe.tflop_s, 40)                                                                      \
-    X(stream_moe.block_bytes_per_us, 5e4)                                                          \
+    X(lone.linear_start_us, 1)                                                                     \
+    X(lone.moe_start_us, 3)                                                                        \
+    X(lone.read_tb_s, 3.1)                                                                         \
+    X(block_bytes_per_us, 5e4)                                                                     \
     X(gemv.start_us, 2.2)                                                                          \
     X(gemv.wave_us, 0.6)                                                                           \
     X(gemv.round_us, 0.6)                                                                          \
@@ -148,6 +151,11 @@ AW_FITTED aw_h100_table aw_h100 = {
                .routed_plan = 5200,
                .byte_unpacking = 5000,
                .down_ahead = 8000},
+    .lone_pacing = {.in_flight_cycles = 2800,
+                    .lead_cycles = {8000, 100000, 9000, 8000},
+                    .longest_cycles = 60000,
+                    .prefetches = 4,
+                    .consumers = {{8, 8}, {8, 8}, {8, 8}, {8, 8}}},
     AW_H100_COSTS(INITIALISER)};
 
 /* ---- Iluvatar BI-V100: all from timings that others have published ---- */

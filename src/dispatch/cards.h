@@ -92,7 +92,7 @@ typedef struct aw_stream_gemv_costs {
 typedef struct aw_pacing_numbers {
     /* What is left to read when the next kernel may start, in stages for every warp on the card.
      * Gate-up's is long because down has a plan to make, which is slow while memory is busy. */
-    int linear_lead[2]; /* without a fused norm, and with one */
+    int linear_lead[2]; /* if the weights are fetched early, and if only prefetched */
     int gate_up_lead[2];
     int longest_linear; /* that defers the next kernel, in the same unit */
     int longest_down;   /* likewise, in pieces of work for each warp */
@@ -109,6 +109,23 @@ typedef struct aw_pacing_numbers {
     int byte_unpacking;          /* by which gate-up outlasts its reads of FP8 or int8 */
     int down_ahead; /* down's launch, and the end of gate-up's reads that its own overlap */
 } aw_pacing_numbers;
+
+typedef enum aw_lone_kind {
+    AW_LONE_LINEAR,
+    AW_LONE_ROUTER,
+    AW_LONE_GATE_UP,
+    AW_LONE_DOWN,
+    AW_LONE_KINDS
+} aw_lone_kind;
+
+/* kernels/hopper/lone/launch.c. Cycles are those that memory takes over some weights. */
+typedef struct aw_lone_pacing {
+    int in_flight_cycles;
+    int lead_cycles[AW_LONE_KINDS]; /* that are left when the next kernel may start */
+    int longest_cycles;             /* of a kernel that defers the next */
+    int prefetches;                 /* stages, of weights that are not marked constant */
+    int consumers[AW_LONE_KINDS][2]; /* warps, for 16-bit weights and for quantised ones */
+} aw_lone_pacing;
 
 /* aw_gemv_cost, and the two launchers that call it. Pairs are for M = 1, and then for more. */
 typedef struct aw_gemv_costs {
@@ -147,9 +164,13 @@ typedef struct aw_h100_table {
     aw_stream_gemv_costs stream_gemv;
     struct {
         double start_us[AW_LOADER_COUNT], read_tb_s[AW_LOADER_COUNT], tflop_s;
-        double block_bytes_per_us; /* that one block of down can read */
     } stream_moe;
     aw_pacing_numbers pacing;
+    struct {
+        double linear_start_us, moe_start_us, read_tb_s;
+    } lone;
+    aw_lone_pacing lone_pacing;
+    double block_bytes_per_us; /* that one block of a decode kernel can read */
 
     /* The portable kernels. */
     aw_gemv_costs gemv;

@@ -23,6 +23,7 @@
     X(moe_portable_direct) \
     X(moe_portable_64x128) \
     X(moe_portable_128x256) \
+    X(moe_sm90_lone) \
     X(moe_sm90_stream) \
     X(moe_sm90_64x128) \
     X(moe_sm90_176x256) \
@@ -32,6 +33,7 @@
     X(gemm_portable_64x128) \
     X(gemm_portable_128x256) \
     X(gemm_portable_simt) \
+    X(gemv_sm90_lone) \
     X(gemv_sm90_stream) \
     X(gemm_sm90_64) \
     X(gemm_sm90_128) \

@@ -22,6 +22,9 @@
  * 128 columns at a time. */
 enum { AW_CHUNK_COLUMNS = 64, AW_CHUNK_BYTES = 128 };
 
+#define AW_FETCHED_COLUMNS(format)                                                                 \
+    (AW_IS_QUANTISED(format) ? (int)AW_RECORD_COLUMNS : (int)AW_CHUNK_COLUMNS)
+
 /* What eight rows of a box take for a chunk, or for 128 quantised columns. */
 #define AW_ROW_TILE_BYTES(dtype)                                                                   \
     (AW_IS_PACKED(dtype) ? AW_RECORD_BYTES(dtype) : AW_ROW_TILE * AW_CHUNK_BYTES)
@@ -44,5 +47,12 @@ typedef struct aw_rows {
     char *data;
     int64_t stride_bytes;
 } aw_rows;
+
+typedef struct aw_span {
+    const char *data;
+    int32_t bytes;
+} aw_span;
+
+enum { AW_PREFETCHED_SPANS = 3 }; /* a shared expert's matrices */
 
 #endif

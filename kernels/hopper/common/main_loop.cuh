@@ -14,7 +14,6 @@
 namespace aw {
 
 constexpr int kWarpgroup = 128;
-constexpr int kGroupBytes = 8 * AW_CHUNK_BYTES; // eight rows: one period of the swizzle
 
 // A stage of a circular pipeline, and the phase of its mbarriers.
 struct PipelineState {

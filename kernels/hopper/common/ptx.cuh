@@ -2,10 +2,14 @@
 #pragma once
 
 #include "common/platform/primitives.cuh"
+#include "hopper/common/args.h"
 
 #include <stdint.h>
+#include <type_traits>
 
 namespace aw {
+
+constexpr int kGroupBytes = 8 * AW_CHUNK_BYTES; // eight rows: one period of the swizzle
 
 __device__ inline uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -63,6 +67,12 @@ struct Barrier {
                      : "memory");
     }
 
+    __device__ void arrive(int count) {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(count)
+                     : "memory");
+    }
+
     // On this barrier's twin in another block of the cluster.
     __device__ void arrive_in(int block) {
         asm volatile(
@@ -82,6 +92,12 @@ struct Barrier {
         asm volatile(
             "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
             : "memory");
+    }
+
+    // Makes the phase last until they have, without counting as an arrival.
+    __device__ void include_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                     : "memory");
     }
 
     __device__ bool try_wait(int parity) {
@@ -261,9 +277,9 @@ __device__ inline void prefetch_bytes(const void *from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// Brings a sector into L1 without waiting for it, by copying four of its bytes to `unused`.
-__device__ inline void warm_l1(void *unused, const void *from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(unused)), "l"(from)
+// Copies up to 4 bytes likewise, and leaves their sector in L1.
+__device__ inline void cp_async_4(void *to, const void *from, int bytes = 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
                  : "memory");
 }
 
@@ -271,6 +287,27 @@ __device__ inline uint32_t load_shared_16(uint32_t address) {
     uint32_t value;
     asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address));
     return value;
+}
+
+// For a value that one warp polls and another writes.
+__device__ inline float load_shared(const float *from) {
+    float value;
+    asm volatile("ld.relaxed.cta.shared.f32 %0, [%1];" : "=f"(value) : "r"(shared_address(from)) : "memory");
+    return value;
+}
+
+__device__ inline void store_shared(float *to, float value) {
+    asm volatile("st.relaxed.cta.shared.f32 [%0], %1;" ::"r"(shared_address(to)), "f"(value) : "memory");
+}
+
+// From L2 if `wanted`, or else zeros, without a branch.
+__device__ inline uint4 load_16(bool wanted, const void *from) {
+    uint4 v = {};
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+                 : "r"(static_cast<int>(wanted)), "l"(from)
+                 : "memory");
+    return v;
 }
 
 // Frees a 128-byte line of L2 without writing it to memory, which leaves its content undefined.
@@ -333,6 +370,16 @@ template <int kCount> __device__ inline void shrink_registers() {
 
 template <int kCount> __device__ inline void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// a + b, with two values of T in each. It rounds as a sum in fp32 would be rounded.
+template <typename T> __device__ inline uint32_t add_pairs(uint32_t a, uint32_t b) {
+    if constexpr (std::is_same_v<T, bf16>) {
+        asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+        asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
+    return a;
 }
 
 template <typename T> __device__ inline uint32_t pack(float low, float high);

@@ -4,18 +4,12 @@
 
 #include "hopper/common/args.h"
 
-/* The last is for a call of one token in bf16, beside FP8 weights. */
-#define AW_PER_STREAMED(X, name) AW_PER_FORMAT(X, stream, name) X(stream, name##_lone)
-
 #define AW_ENTRIES_stream(X)                                                                       \
-    AW_PER_STREAMED(X, stream_linear)                                                              \
-    AW_PER_HALF_TYPE(X, stream, stream_normed_linear)                                              \
-    AW_PER_HALF_TYPE(X, stream, stream_normed_linear_fp8)                                          \
-    AW_PER_HALF_TYPE(X, stream, stream_normed_router)                                              \
+    AW_PER_FORMAT(X, stream, stream_linear)                                                              \
     AW_PER_HALF_TYPE(X, stream, stream_router)                                                     \
-    AW_PER_STREAMED(X, stream_gate_up)                                                             \
-    AW_PER_STREAMED(X, stream_any_gate_up)                                                         \
-    AW_PER_STREAMED(X, stream_down) AW_PER_STREAMED(X, stream_any_down)
+    AW_PER_FORMAT(X, stream, stream_gate_up)                                                             \
+    AW_PER_FORMAT(X, stream, stream_any_gate_up)                                                         \
+    AW_PER_FORMAT(X, stream, stream_down) AW_PER_FORMAT(X, stream, stream_any_down)
 
 enum {
     AW_STREAM_TILE_N = 16, /* weight rows in a tile, fetched as two boxes of 8 */
@@ -30,16 +24,9 @@ enum {
     AW_STREAM_SCALED_STATIC_BYTES = 11 * 1024, /* the most static memory with quantised weights */
     AW_STREAM_PARTIAL_BYTES = AW_STREAM_TILE_N * 4, /* one token's sums for a tile */
     AW_STREAM_SCRATCH_PARTIALS = 4, /* whose room a warp borrows to choose a token's experts */
-    /* A fused norm works in segments of 16 bytes a lane, and each warp holds a few. */
-    AW_NORM_SEGMENT_COLUMNS = 256,
-    AW_NORM_WARP_SEGMENTS = 4,
-    AW_STREAM_PREFETCHES = 3,
     AW_STREAM_MAX_ROUTES = 256,
     AW_STREAM_MAX_EXPERTS = 1024
 };
-
-#define AW_STREAM_CHUNK_COLUMNS(format)                                                            \
-    (AW_IS_QUANTISED(format) ? (int)AW_RECORD_COLUMNS : (int)AW_CHUNK_COLUMNS)
 
 /* Quantised weights take longer to multiply, so some kernels cut a stage into shorter ones. These
  * are how many each warp has, and into how many a whole stage is cut. */
@@ -75,11 +62,6 @@ typedef struct aw_stream_pacing {
     int32_t lead_at_once; /* or right after the wait. Otherwise down lets it after its first sums */
 } aw_stream_pacing;
 
-typedef struct aw_span {
-    const char *data;
-    int32_t bytes;
-} aw_span;
-
 typedef struct aw_stream_args {
     aw_weight_source weights[4]; /* each product's, then each one's up rows */
     aw_stream_product products[2];
@@ -87,14 +69,12 @@ typedef struct aw_stream_args {
      * outputs. */
     aw_routes routes;
     aw_view logits, gate_logits, y;
-    aw_norm_args norm; /* of the kernels that begin with one */
-    int32_t norm_warps;
     aw_epilogue epilogue; /* of the linear kernel */
     int32_t split_k;      /* 1, 2, 4 or 8 warps share a tile of quantised weights; not in down */
     int32_t renormalize;
     aw_stream_pacing pacing;
     /* Of the shared expert: what gate-up brings into L2 while it has no routes to read. */
-    aw_span prefetched[AW_STREAM_PREFETCHES];
+    aw_span prefetched[AW_PREFETCHED_SPANS];
     /* For blocks that route: what the router adds to the logits, and what it then rounds them to.
      */
     aw_floats logit_bias;

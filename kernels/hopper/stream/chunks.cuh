@@ -57,13 +57,6 @@ template <typename T, Format kFormat, int kScales> struct ByteChunk : SwizzledCh
         return __shfl_sync(~0U, chunk % kScales == 0 ? scales.x : scales.y,
                            unsigned(chunk) / kScales * 2 + box, 4);
     }
-    // The same where the lanes differ in their chunks.
-    __device__ float scale_of(int box, int chunk) const {
-        const int lane = unsigned(chunk) / kScales * 2 + box;
-        const float first = __shfl_sync(~0U, scales.x, lane, 4);
-        const float second = kScales == 1 ? first : __shfl_sync(~0U, scales.y, lane, 4);
-        return chunk % kScales == 0 ? first : second;
-    }
 };
 
 // A lane takes a quarter of each group.
@@ -142,16 +135,16 @@ template <typename Blocks> struct Fp4Chunk {
 
 // Sums `chunks` chunks for 8 tokens, from zeros, once wait() has returned. A run's inputs are
 // loaded a chunk ahead, into the registers that it has just used.
-template <typename T, typename Chunk, typename Load, typename Wait>
+template <typename T, typename Chunk, typename Wait>
 __device__ __forceinline__ void add_chunks(Chunk weights, const char *first_box, int box_bytes,
                                            const char *input, int chunks, float (&sums)[4],
-                                           Load load, Wait wait) {
+                                           Wait wait) {
     constexpr int kGroupRuns = Chunk::kRuns / Chunk::kGroups;
     constexpr int kUnroll = Chunk::kRuns == kGroupRuns ? 2 : 1; // as registers allow
     const uint4 *own =
         reinterpret_cast<const uint4 *>(input) + (Chunk::input_run(0) - weights.setback(0));
     const auto read = [&](int run) {
-        return load(own + (Chunk::input_run(run) - Chunk::input_run(0)));
+        return __ldca(own + (Chunk::input_run(run) - Chunk::input_run(0)));
     };
     uint4 inputs[Chunk::kRuns];
 #pragma unroll

@@ -7,19 +7,7 @@
 #include <math.h>
 
 static const char *stream_refusal(const aw_device_props *props, const aw_problem *problem) {
-    const char *reason = aw_hopper_refusal(props, problem);
-    if (reason) {
-        return reason;
-    }
-    const aw_product p = aw_with_fewer_rows(&problem->product);
-    if (p.batch > 1 || p.y.pointers || p.m > AW_STREAM_TILE_M) {
-        return "it takes one product of at most 16 rows";
-    }
-    if (p.k % aw_stream_k_multiple(p.w.dtype) != 0 || p.k == 0 || p.k >= 1 << 30) {
-        return "K is not a multiple of 64, or of 128 in FP8, int8 and int4, below 2^30";
-    }
-    return aw_suits_tma(p.x, p.m) ? aw_hopper_weights_refusal(aw_weight_of_product(&p))
-                                  : "x is not contiguous along K and aligned to 16 bytes";
+    return aw_decode_product_refusal(props, problem, AW_STREAM_TILE_M);
 }
 
 static double stream_cost(const aw_device_props *props, const aw_problem *problem) {
@@ -57,13 +45,6 @@ static int64_t even_blocks(const aw_device_props *props, const aw_stream_config 
                                                    : aw_stream_blocks(props, tiles);
 }
 
-static bool stream_fuses_norm(const aw_problem *problem, const aw_norm_desc *norm) {
-    const aw_product *p = &problem->product;
-    /* Not if the operands are swapped, or if a batch of weights has become more rows. */
-    return p->m <= p->n && p->m == norm->y.shape[0] &&
-           (!AW_IS_QUANTISED(p->w.dtype) || p->w.dtype == AW_F8_E4M3) && aw_stream_fuses_norm(norm);
-}
-
 static aw_status stream_launch(void *gpu, const aw_problem *problem, void *workspace,
                                aw_stream stream) {
     (void)workspace;
@@ -73,26 +54,16 @@ static aw_status stream_launch(void *gpu, const aw_problem *problem, void *works
                            .epilogue = aw_epilogue_of(&p)};
     const aw_weight weights = aw_weight_of_product(&p);
     const int64_t tiles = aw_ceil_div(p.n, AW_STREAM_TILE_N);
-    aw_stream_config config = aw_split_k_config(aw_gpu_props(gpu), AW_ENTRY_stream_linear_bf16,
+    const aw_stream_config config = aw_split_k_config(aw_gpu_props(gpu), AW_ENTRY_stream_linear_bf16,
                                                 problem->dtype, p.w.dtype, tiles);
-    /* In one round, a lone token's warps end sooner with short shares of several tiles. */
-    if (p.m == 1 && tiles <= (int64_t)AW_STREAM_WARPS * aw_gpu_props(gpu)->processors) {
-        config.split_k = (int)aw_max(config.split_k, AW_STREAM_WARPS / 2);
-    }
-    if (problem->norm) {
-        aw_stream_add_norm(problem->norm,
-                           p.w.dtype == AW_F8_E4M3 ? AW_ENTRY_stream_normed_linear_fp8_bf16
-                                                   : AW_ENTRY_stream_normed_linear_bf16,
-                           &config, &args);
-    }
     AW_TRY(
         aw_stream_describe(gpu, &config, aw_batch_of(p.x, p.m).first, weights, args.y, 0, &args));
     const int64_t blocks = even_blocks(aw_gpu_props(gpu), &config, tiles);
     /* A second eight rows of x would queue behind a second round of early reads. */
     const bool early =
         p.m <= AW_STREAM_TILE_M / 2 || (tiles == blocks && !AW_IS_QUANTISED(p.w.dtype));
-    /* A prefetch gains nothing where unpacking sets the pace. */
-    const aw_early_reads unmarked = AW_IS_QUANTISED(p.w.dtype) ? AW_READ_LATE : AW_PREFETCH_EARLY;
+    /* A prefetch gains nothing where unpacking sets the pace, and loses in a single round. */
+    const aw_early_reads unmarked = AW_IS_QUANTISED(p.w.dtype) || tiles == blocks ? AW_READ_LATE : AW_PREFETCH_EARLY;
     const aw_early_reads reads = !early                                 ? AW_READ_LATE
                                  : aw_has_constant_weights(problem, &p) ? AW_FETCH_EARLY
                                                                         : unmarked;
@@ -112,5 +83,4 @@ const aw_kernel aw_gemv_sm90_stream = {
     .cost = stream_cost,
     .workspace_bytes = aw_needs_no_workspace,
     .launch = stream_launch,
-    .fuses_norm = stream_fuses_norm,
     .caps = {.formats = AW_HOPPER_FORMATS, .activations = AW_GPU_ACTIVATIONS}};

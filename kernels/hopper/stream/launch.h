@@ -2,7 +2,7 @@
 #ifndef AW_HOPPER_STREAM_LAUNCH_H
 #define AW_HOPPER_STREAM_LAUNCH_H
 
-#include "hopper/common/tma.h"
+#include "hopper/common/decode.h"
 #include "hopper/stream/args.h"
 
 /* A kernel for some format. */
@@ -11,7 +11,6 @@ typedef struct aw_stream_config {
     int stages; /* of each warp's pipeline */
     int stage_bytes;
     int split_k;    /* warps that share a tile */
-    int norm_bytes; /* of the token, if it begins with a norm */
 } aw_stream_config;
 
 /* Any kernel but down, for this many tiles of weights in a format. */
@@ -22,25 +21,12 @@ aw_stream_config aw_down_config(aw_entry bf16, aw_dtype dtype, aw_dtype weights)
 /* The partial sums of any kernel but down, where a pass can have this many tokens. */
 int64_t aw_split_k_partials(int64_t tokens);
 
-/* What K must be a multiple of. */
-int aw_stream_k_multiple(aw_dtype weights);
-
 /* Fills args->weights[source], and the product that it belongs to. Absent weights leave zeros. */
 aw_status aw_stream_describe(aw_gpu *gpu, const aw_stream_config *config, aw_view input,
                              aw_weight weights, aw_view output, int source, aw_stream_args *args);
 
-/* Whether the linear kernel or the router can begin with this norm. */
-bool aw_stream_fuses_norm(const aw_norm_desc *norm);
-
-/* Makes such a kernel begin with it. `bf16` is the entry point that does. */
-void aw_stream_add_norm(const aw_norm_desc *norm, aw_entry bf16, aw_stream_config *config,
-                        aw_stream_args *args);
-
 /* Of a kernel whose blocks take tiles in turn. */
 int64_t aw_stream_blocks(const aw_device_props *props, int64_t tiles);
-
-/* As few as need no more rounds than `most` would, so that they end together. */
-int64_t aw_even_blocks(int64_t tiles, int64_t most);
 
 int aw_stream_shared_bytes(const aw_stream_config *config, int64_t warps, int64_t partials);
 

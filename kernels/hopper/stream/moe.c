@@ -5,12 +5,9 @@
 #include "hopper/stream/pacing.h"
 #include "portable/common/moe_call.h"
 
-#include <math.h>
-
 enum {
     SM_SHARED_BYTES = 228 * 1024,
     DRIVER_BYTES = 1024,             /* that it keeps for each block */
-    MOST_PREFETCHED_BYTES = 4 << 20, /* about what memory has time for */
     MOST_PARTS = 2 * AW_STREAM_WARPS,
     /* Beyond this, a routing kernel is quicker than each block routing for itself. */
     SELF_ROUTED_TOKENS = 2 * AW_STREAM_WARPS
@@ -35,12 +32,9 @@ static aw_status launch_router(const aw_moe_call *call, bool self_routed, aw_str
     }
     const int64_t tiles =
         pass_count(problem) * (aw_ceil_div(router.rows, AW_STREAM_TILE_N) + gate.rows);
-    aw_stream_config config =
+    const aw_stream_config config =
         aw_split_k_config(aw_gpu_props(call->gpu), AW_ENTRY_stream_router_bf16, problem->dtype,
                           problem->dtype, tiles);
-    if (problem->norm) {
-        aw_stream_add_norm(problem->norm, AW_ENTRY_stream_normed_router_bf16, &config, args);
-    }
     AW_TRY(aw_stream_describe(call->gpu, &config, x, router, call->logits, 0, args));
     AW_TRY(aw_stream_describe(call->gpu, &config, x, gate, args->gate_logits, 1, args));
     args->pacing = aw_linear_pacing(aw_gpu_props(call->gpu), &config, args, tiles,
@@ -100,27 +94,6 @@ static int64_t gate_up_partials(const aw_problem *problem) {
     return aw_split_k_partials(problem->tokens * problem->top_k);
 }
 
-static aw_span first_bytes(const aw_weight *weight) {
-    if (weight->rows == 0 ||
-        !(AW_IS_PACKED(weight->view.dtype) || weight->view.row_stride == weight->columns)) {
-        return (aw_span){0};
-    }
-    const double bytes =
-        (double)(weight->rows * weight->columns) * aw_bytes_per_weight(weight->view.dtype);
-    return (aw_span){weight->view.data, (int32_t)fmin(bytes, MOST_PREFETCHED_BYTES)};
-}
-
-/* A routing kernel leaves time for gate and up too. That pays if they are few and long tiles, on
- * which a few blocks would fall behind the others. */
-static void choose_prefetch(const aw_problem *problem, aw_stream_args *args) {
-    const aw_mlp *shared = &problem->shared;
-    args->prefetched[0] = first_bytes(&shared->down);
-    if (!args->logits.data) {
-        args->prefetched[1] = first_bytes(&shared->gate);
-        args->prefetched[2] = first_bytes(&shared->up);
-    }
-}
-
 static aw_status launch_gate_up(const aw_moe_call *call, const aw_stream_config *config,
                                 aw_stream_args *args) {
     const aw_problem *problem = call->problem;
@@ -136,7 +109,7 @@ static aw_status launch_gate_up(const aw_moe_call *call, const aw_stream_config 
     args->gatings[1] = problem->shared.gating;
     args->wide_activations[0] = aw_rows_of(call->wide_activations);
     args->wide_activations[1] = aw_rows_of(call->wide_shared_activations);
-    choose_prefetch(problem, args);
+    aw_choose_prefetch(&problem->shared, args->logits.data, args->prefetched);
     args->pacing = aw_gate_up_pacing(props, problem, config, args);
     return aw_stream_launch(call->gpu, config, gate_up_blocks(props, problem), AW_STREAM_WARPS,
                             gate_up_partials(problem), args, call->stream);
@@ -228,21 +201,10 @@ static int64_t stream_workspace(const aw_device_props *props, const aw_problem *
     return aw_decode_workspace(problem, AW_MENDS_IN_DOWN);
 }
 
-static bool stream_fuses_norm(const aw_problem *problem, const aw_norm_desc *norm) {
-    /* It is the router's prologue. */
-    return aw_router_reads_x(problem) && aw_stream_fuses_norm(norm);
-}
-
 static const char *stream_refusal(const aw_device_props *props, const aw_problem *problem) {
-    const char *reason = aw_hopper_moe_refusal(props, problem);
+    const char *reason = aw_decode_moe_refusal(props, problem);
     if (reason) {
         return reason;
-    }
-    const int routed = aw_stream_k_multiple(aw_weight_dtype(problem));
-    const int shared = aw_stream_k_multiple(problem->shared.down.view.dtype);
-    if ((problem->hidden | problem->width) % routed != 0 || problem->shared_width % shared != 0) {
-        return "the hidden size or an expert's width is not a multiple of 64, or of 128 in FP8 and "
-               "int4";
     }
     if (problem->tokens * problem->top_k > AW_STREAM_MAX_ROUTES) {
         return "it takes at most 256 routes";
@@ -256,16 +218,7 @@ static double stream_cost(const aw_device_props *props, const aw_problem *proble
                             .read_tb_s = aw_h100.stream_moe.read_tb_s[loader],
                             .reread_tb_s = aw_h100.stream_moe.read_tb_s[loader],
                             .tflop_s = aw_h100.stream_moe.tflop_s};
-    /* Down has a tile for each 16 columns, and one block reads only so fast. The fewer tiles are
-     * left over from whole rounds, the more SMs are idle, and memory with them. */
-    const double block_bytes =
-        aw_bytes_per_weight(problem->routed.down.view.dtype) * AW_STREAM_TILE_N *
-        (aw_experts_used(problem) * (double)problem->width + (double)problem->shared_width);
-    const double last_tiles =
-        (double)((problem->hidden / AW_STREAM_TILE_N - 1) % props->processors + 1);
-    return aw_cost_of_tiles(props, problem, &rates, AW_STREAM_TILE_M) +
-           fmax(0, block_bytes / aw_h100.stream_moe.block_bytes_per_us -
-                       last_tiles * block_bytes / aw_h100.bytes_per_us);
+    return aw_cost_of_tiles(props, problem, &rates, AW_STREAM_TILE_M) + aw_idle_down_us(props, problem);
 }
 
 const aw_kernel aw_moe_sm90_stream = {.name = "moe_sm90_stream",
@@ -278,7 +231,6 @@ const aw_kernel aw_moe_sm90_stream = {.name = "moe_sm90_stream",
                                       .cost = stream_cost,
                                       .workspace_bytes = stream_workspace,
                                       .launch = stream_launch,
-                                      .fuses_norm = stream_fuses_norm,
                                       .caps = {.formats = AW_HOPPER_FORMATS,
                                                .activations = AW_GPU_ACTIVATIONS,
                                                .scores = AW_GPU_SCORES}};

@@ -61,7 +61,7 @@ struct WideToken {
             if (id >= 0) {
                 const aw_stream_product &shape = args.products[own];
                 const int width =
-                    shape.chunks * AW_STREAM_CHUNK_COLUMNS(shape.dtype) - shape.absent_columns;
+                    shape.chunks * AW_FETCHED_COLUMNS(shape.dtype) - shape.absent_columns;
                 const float *inputs = wide_row(args, own, row(slot));
                 const float dot = row_dot(args.downs[own], id, column, width, 0, width,
                                           [=](int i) { return __ldcg(inputs + i); });

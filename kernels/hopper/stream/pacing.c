@@ -7,8 +7,7 @@
  * SM takes two of the next one's blocks, which then runs up to a fifth slower. The blocks of a long
  * kernel drift too far apart for that, so it lets the next start at once. Among like kernels the
  * fault feeds itself, since blocks that share an SM are late to let the next start; one launch of
- * another kind, such as cuBLAS's, can set it off. So a linear layer keeps a margin, unless it has a
- * norm, and so is followed by a shorter one. */
+ * another kind, such as cuBLAS's, can set it off. So a linear layer keeps a margin. */
 #include "hopper/stream/pacing.h"
 
 #include "core/sizes.h"
@@ -63,7 +62,7 @@ aw_stream_pacing aw_linear_pacing(const aw_device_props *props, const aw_stream_
     const int64_t bytes = aw_ceil_div(p->n, AW_ROW_TILE) * p->chunks * AW_ROW_TILE_BYTES(p->dtype);
     /* Where these weights are not read early, the next call's are taken to be alike. */
     if (early && (double)bytes <= stages_bytes(props, fitted->longest_linear)) {
-        set_lead(&pacing, config, p, fitted->linear_lead[config->norm_bytes > 0]);
+        set_lead(&pacing, config, p, fitted->linear_lead[reads == AW_PREFETCH_EARLY]);
     } else {
         pacing.lead_at_once = 1;
     }

@@ -11,15 +11,11 @@ using Partial = float2[AW_STREAM_TILE_N / 2];
 static_assert(sizeof(Partial) == AW_STREAM_PARTIAL_BYTES, "the launcher sizes these");
 static_assert(kLanes * sizeof(Rank) == AW_STREAM_SCRATCH_PARTIALS * sizeof(Partial), "and these");
 
-// Dynamic shared memory: each warp's stages, then partial sums, then the token of a fused norm.
+// Dynamic shared memory: each warp's stages, then partial sums.
 extern __shared__ __align__(1024) char stage_memory[];
 
 template <typename Pipeline> __device__ inline Partial *partials() {
     return reinterpret_cast<Partial *>(stage_memory + blockDim.x / kLanes * Pipeline::kBytes);
-}
-
-template <typename Pipeline> __device__ inline char *normed_token() {
-    return reinterpret_cast<char *>(partials<Pipeline>() + AW_STREAM_WARPS);
 }
 
 // The plan's, before there are any partial sums.

@@ -7,7 +7,7 @@
 // A box of packed weights is a run of records instead.
 #pragma once
 
-#include "hopper/stream/lone_token.cuh"
+#include "hopper/stream/chunks.cuh"
 
 namespace aw {
 
@@ -43,18 +43,14 @@ struct Accumulators {
     }
 };
 
-// What a kernel knows of its tokens. A fused norm leaves its one in shared memory.
-enum Tokens { kAnyTokens, kLoneToken, kNormedToken };
-
 // A product's weights are in the pipeline's format, or else they are T. Quantised ones take longer
 // to multiply, so a kernel may cut a whole stage into kCuts shorter ones, and use kStageCount of
 // them in turn.
-template <typename T, Format kFormat, int kStageCount, int kCuts, Tokens kTokens = kAnyTokens>
+template <typename T, Format kFormat, int kStageCount, int kCuts>
 class Pipeline {
   public:
     using Type = T;
     static constexpr bool kScaled = kFormat != kPlain;
-    static constexpr bool kFusedNorm = kTokens == kNormedToken;
     static constexpr int kStages = kStageCount;
     static constexpr int kStageBytes =
         (is_packed(kFormat) ? AW_STREAM_PACKED_STAGE_BYTES : AW_STREAM_STAGE_BYTES) / kCuts;
@@ -143,10 +139,6 @@ class Pipeline {
     static constexpr int kLaneScales = AW_STREAM_CHUNKS / kCuts / 2; // see ByteChunk
     static_assert(kStages <= 2, "two stages' scales are kept");
 
-    __device__ static uint4 load_inputs(const uint4 *from) {
-        return kFusedNorm ? *from : __ldca(from);
-    }
-
     __device__ const char *oldest() const { return data_ + multiplied_ % kStages * kStageBytes; }
     __device__ static constexpr int box_bytes(bool records) {
         return records ? kStageBytes / 2 : kStageBytes / 2 & -1024;
@@ -181,7 +173,7 @@ class Pipeline {
             }
         }
         add_products<kChunks>(tokens.rows[0], chunk, sums.values);
-        if (!kFusedNorm && tokens.count > 8) {
+        if (tokens.count > 8) {
             add_products<kChunks>(tokens.rows[1], chunk, sums.values + 4);
         }
     }
@@ -193,8 +185,8 @@ class Pipeline {
         pdl_wait();
 #pragma unroll
         for (int c = 0; c < kChunks; ++c) {
-            inputs[c][0] = load_inputs(own + c * 8);
-            inputs[c][1] = load_inputs(own + c * 8 + 1);
+            inputs[c][0] = __ldca(own + c * 8);
+            inputs[c][1] = __ldca(own + c * 8 + 1);
         }
         wait();
         float other[4] = {}; // a second chain, since each mma waits for the one before
@@ -217,7 +209,7 @@ class Pipeline {
     }
 
     // A stage has too many inputs to wait in registers, so they wait in L1. The lanes cover all of
-    // a lone token's, which is the usual case, and share their reach among several.
+    // one token's, which is an expert's usual case, and share their reach among several.
     __device__ static void warm(const char *input, int bytes) {
         constexpr int kSectorBytes = 32;
         // Down, which has twice the warps, has half the bytes for each.
@@ -227,24 +219,9 @@ class Pipeline {
         for (int round = 0; round < kRounds; ++round) {
             const int at = (round * kLanes + lane_index()) * kSectorBytes;
             if (at < bytes) {
-                warm_l1(unused + threadIdx.x * kRounds + round, input + at);
+                cp_async_4(unused + threadIdx.x * kRounds + round, input + at);
             }
         }
-    }
-
-    // False if it has left the stage to the general loop.
-    __device__ __forceinline__ bool multiply_lone(const char *input, int chunks,
-                                                  Accumulators &sums) const {
-        LoneToken<2 * kLaneScales> token(input, chunks, load_inputs);
-        if (!token.narrow()) {
-            return false;
-        }
-        wait();
-        const float2 own = token.multiply(ByteChunk<f16, kFp8, kLaneScales>{{}, oldest_scales()},
-                                          oldest(), box_bytes(false), chunks);
-        sums.values[0] += own.x;
-        sums.values[2] += own.y;
-        return true;
     }
 
     __device__ __forceinline__ void multiply_by_chunks(const aw_stream_product &product,
@@ -254,25 +231,16 @@ class Pipeline {
         const int input_bytes = (scaled ? AW_RECORD_COLUMNS : AW_CHUNK_COLUMNS) * sizeof(T);
         pdl_wait();
         const int absent_bytes = kFormat == kFp4 ? product.absent_columns * sizeof(T) : 0;
-        if (!kFusedNorm) {
-            warm(tokens.rows[0] + chunk * input_bytes,
-                 min((product.chunks - chunk) * input_bytes - absent_bytes,
-                     kStages * chunks * input_bytes));
-        }
-        if constexpr (kTokens != kAnyTokens && kFormat == kFp8 && std::is_same_v<T, bf16>) {
-            if (scaled && tokens.count == 1 &&
-                multiply_lone(tokens.rows[0] + chunk * input_bytes, chunks, sums)) {
-                cp_async_wait_all();
-                return;
-            }
-        }
+        warm(tokens.rows[0] + chunk * input_bytes,
+             min((product.chunks - chunk) * input_bytes - absent_bytes,
+                 kStages * chunks * input_bytes));
 #pragma unroll 1
         for (int first = 0; first < tokens.count; first += 8) {
             const char *input =
                 (first == 0 ? tokens.rows[0] : tokens.rows[1]) + chunk * input_bytes;
             float own[4] = {};
             const auto add = [&](auto weights, int apart) {
-                add_chunks<T>(weights, oldest(), apart, input, chunks, own, load_inputs,
+                add_chunks<T>(weights, oldest(), apart, input, chunks, own,
                               [&] { wait(); });
             };
             if (!scaled) {

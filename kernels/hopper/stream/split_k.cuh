@@ -33,9 +33,8 @@ template <typename Pipeline> class SplitK {
         if (first_tile() < tiles) {
             prefetch(product, product.find(first_tile()), Pipeline::kStages);
         }
-        // All that can be done before the wait should be, so the loop makes the first fetch. But a
-        // norm would come between, and hides the fetch.
-        deferred_ = Pipeline::kStages == 1 && !Pipeline::kFusedNorm;
+        // All that can be done before the wait should be, so the loop makes the first fetch.
+        deferred_ = Pipeline::kStages == 1;
         if (!deferred_) {
             pdl_wait();
         } else if (find_next_stage(product, tiles)) {
@@ -64,7 +63,7 @@ template <typename Pipeline> class SplitK {
             const aw_stream_product &shape = shape_of(tile);
             const bool routed = members != nullptr && tile.pass.product == 0;
             const TokenRows tokens =
-                tile.pass.inputs(members, input_of(shape), routed ? args_.routes.top_k : 1);
+                tile.pass.inputs(members, shape.input, routed ? args_.routes.top_k : 1);
             const bool leads = index + args_.pacing.lead_rounds * tiles_at_once() >= tiles;
             Accumulators sums;
 #pragma unroll 1
@@ -91,15 +90,14 @@ template <typename Pipeline> class SplitK {
         }
     }
 
-    // The same where a block has just one tile, in fewer registers. `prologue` runs while the
-    // first weights are in flight.
-    template <typename Product, typename Step>
-    __device__ void sum_lone_tile(const Product &product, const Step &prologue) {
+    // The same where a block has just one tile, in fewer registers.
+    template <typename Product>
+    __device__ void sum_only_tile(const Product &product) {
         static_assert(Pipeline::kStages == 1,
                       "each stage is multiplied before the next is fetched");
         const SplitTile tile = product.find(blockIdx.x);
         const aw_stream_product &shape = shape_of(tile);
-        const TokenRows tokens = tile.pass.inputs(nullptr, input_of(shape), 1);
+        const TokenRows tokens = tile.pass.inputs(nullptr, shape.input, 1);
         const int first = own_ * shape.stage_chunks;
         if (prefetches()) {
             prefetch(product, tile, INT32_MAX);
@@ -110,7 +108,6 @@ template <typename Pipeline> class SplitK {
         }
         pdl_wait();
         pdl_launch_dependents();
-        prologue.run(pipeline_.warp());
         Accumulators sums;
 #pragma unroll 1
         for (int chunk = first; chunk < shape.chunks; chunk += warps_ * shape.stage_chunks) {
@@ -168,10 +165,6 @@ template <typename Pipeline> class SplitK {
     // Both products read x, so in one format they have one shape.
     __device__ const aw_stream_product &shape_of(const SplitTile &tile) const {
         return args_.products[Pipeline::kScaled ? tile.pass.product : 0];
-    }
-
-    __device__ aw_rows input_of(const aw_stream_product &shape) const {
-        return Pipeline::kFusedNorm ? aw_rows{normed_token<Pipeline>(), 0} : shape.input;
     }
 
     __device__ void sync() const {

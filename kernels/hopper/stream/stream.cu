@@ -12,8 +12,8 @@
 // another. K is whole chunks but in FP4, and rows past the weights' end read as zero.
 #include "common/epilogue.cuh"
 #include "common/gating.cuh"
+#include "hopper/common/prefetch.cuh"
 #include "hopper/stream/down.cuh"
-#include "hopper/stream/norm.cuh"
 #include "hopper/stream/split_k.cuh"
 
 namespace aw {
@@ -149,10 +149,8 @@ template <typename Pipeline> __device__ void stream_linear(const aw_stream_args 
     Pipeline pipeline(stage_memory, barriers);
     SplitK<Pipeline> split_k(args, pipeline);
     const Linear<typename Pipeline::Type> product = {args};
-    const Prologue<Pipeline> norm(args);
     split_k.await_weights(product, product.tiles());
     split_k.fill(product, product.tiles());
-    norm.run(pipeline.warp());
     split_k.sum_tiles(product, product.tiles());
 }
 
@@ -160,25 +158,11 @@ template <typename Pipeline> __device__ void stream_router(const aw_stream_args 
     __shared__ Barrier barriers[AW_STREAM_WARPS][Pipeline::kStages];
     prefetch_operands(args, 2);
     Pipeline pipeline(stage_memory, barriers);
-    const Prologue<Pipeline> norm(args);
     if (threadIdx.x == 3 * kLanes && args.logit_bias.data != nullptr) {
         prefetch_line(args.logit_bias.data);
     }
     await_turn(args.pacing, pipeline.warp(), true);
-    SplitK<Pipeline>(args, pipeline).sum_lone_tile(Router{args}, norm);
-}
-
-// Brings this block's share of each span into L2.
-__device__ inline void prefetch_shares(const aw_span (&spans)[AW_STREAM_PREFETCHES]) {
-    constexpr int kPiece = 256;
-    if (threadIdx.x >= blockDim.x - AW_STREAM_PREFETCHES) {
-        const aw_span &span = spans[blockDim.x - 1 - threadIdx.x];
-        const int share = ceil_div(span.bytes, gridDim.x * kPiece) * kPiece;
-        const int first = blockIdx.x * share;
-        if (first < span.bytes) {
-            prefetch_bytes(span.data + first, min(share, span.bytes - first));
-        }
-    }
+    SplitK<Pipeline>(args, pipeline).sum_only_tile(Router{args});
 }
 
 template <typename Pipeline, bool kAny = false>
@@ -191,7 +175,7 @@ __device__ void stream_gate_up(const aw_stream_args &args) {
     const void *id = plan.prepare(args);
     const GateUp<typename Pipeline::Type, kAny> gate_up = {args, plan};
 
-    prefetch_shares(args.prefetched);
+    prefetch_shares(args.prefetched, blockDim.x - 1 - threadIdx.x);
     // A shared expert means that our own router ran before, so the weights are already final.
     await_turn(args.pacing, pipeline.warp(), split_k.first_tile() < gate_up.shared_tiles());
     split_k.fill(gate_up, gate_up.shared_tiles());
@@ -234,22 +218,12 @@ template <typename Pipeline> __device__ void stream_any_down(const aw_stream_arg
         aw::kernel<aw::Pipeline<T, format, __VA_ARGS__>>(args);                                    \
     }
 
-#define AW_LONE_ENTRY(kernel, ...)                                                                 \
-    AW_STREAM_ENTRY(aw_##kernel##_lone, aw::bf16, aw::kFp8, kernel, __VA_ARGS__, aw::kLoneToken)
-
 // The numbers are a thread's registers, and then Pipeline's stages and cuts.
 AW_FOR_TYPES(AW_STREAM_ENTRY, stream_linear, kPlain, stream_linear, 96, 1, 1)
 AW_FOR_TYPES(AW_STREAM_ENTRY, stream_linear_fp8, kFp8, stream_linear, 96, AW_SCALED_LINEAR_STAGES)
 AW_FOR_TYPES(AW_STREAM_ENTRY, stream_linear_int8, kInt8, stream_linear, 96, AW_SCALED_LINEAR_STAGES)
 AW_FOR_TYPES(AW_STREAM_ENTRY, stream_linear_int4, kInt4, stream_linear, 96, AW_SCALED_LINEAR_STAGES)
 AW_FOR_FP4(AW_STREAM_ENTRY, stream_linear, stream_linear, 96, AW_SCALED_LINEAR_STAGES)
-AW_LONE_ENTRY(stream_linear, 96, AW_SCALED_LINEAR_STAGES)
-AW_FOR_TYPES(AW_STREAM_ENTRY, stream_normed_linear, kPlain, stream_linear, 96, 1, 1,
-             aw::kNormedToken)
-AW_FOR_TYPES(AW_STREAM_ENTRY, stream_normed_linear_fp8, kFp8, stream_linear, 96,
-             AW_SCALED_LINEAR_STAGES, aw::kNormedToken)
-AW_FOR_TYPES(AW_STREAM_ENTRY, stream_normed_router, kPlain, stream_router, 64, 1, 1,
-             aw::kNormedToken)
 AW_FOR_TYPES(AW_STREAM_ENTRY, stream_router, kPlain, stream_router, 64, 1, 1)
 
 #define AW_EXPERT_ENTRIES(gate_up, down)                                                           \
@@ -261,8 +235,6 @@ AW_FOR_TYPES(AW_STREAM_ENTRY, stream_router, kPlain, stream_router, 64, 1, 1)
     AW_FOR_TYPES(AW_STREAM_ENTRY, down##_fp8, kFp8, down, 80, AW_SCALED_DOWN_STAGES)               \
     AW_FOR_TYPES(AW_STREAM_ENTRY, down##_int8, kInt8, down, 80, AW_SCALED_DOWN_STAGES)             \
     AW_FOR_TYPES(AW_STREAM_ENTRY, down##_int4, kInt4, down, 104, AW_SCALED_DOWN_STAGES)            \
-    AW_LONE_ENTRY(gate_up, 96, AW_SCALED_GATE_UP_STAGES)                                           \
-    AW_LONE_ENTRY(down, 80, AW_SCALED_DOWN_STAGES)                                                 \
     AW_FOR_FP4(AW_STREAM_ENTRY, gate_up, gate_up, 96, AW_SCALED_GATE_UP_STAGES)                    \
     AW_FOR_FP4(AW_STREAM_ENTRY, down, down, 104, AW_SCALED_DOWN_STAGES)
 
