@@ -18,7 +18,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$" AND NOT ANYWARP_FUZZ)
     set(avx2 -mfma -mf16c -mavx2)
     set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw)
     anywarp_loops(avx2 ${avx2})
-    anywarp_loops(avx512 ${avx512})
+    anywarp_loops(avx512 -mtune=icelake-server ${avx512}) # gcc otherwise spills in `dots`
     anywarp_loops(avx512_bf16 ${avx512} -mavx512bf16)
 endif()
 

@@ -66,7 +66,7 @@ static void many_tokens(fixture *fix) {
     }
 }
 
-/* Hopper fuses one token of up to 32 segments of 256 columns, which 4 or 8 warps share. */
+/* Hopper fuses one token's, in rounds of 2048 columns. */
 static void sizes_around_what_is_fused(fixture *fix) {
     static const int64_t sizes[][2] = {
         {1, 2048}, {3, 320},  {17, 256}, {1, 64},   {1, 192},  {1, 256}, {1, 1088}, {1, 2880},

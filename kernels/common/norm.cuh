@@ -30,8 +30,7 @@ template <typename Norm> __device__ inline float norm_scale(const Norm &norm, fl
 
 // weight(i) gives that of the chunk's element i.
 template <typename T, typename Norm, typename Weight>
-__device__ inline Chunk<T> normalise(const Norm &norm, Chunk<T> h, float scale,
-                                     Weight weight) {
+__device__ inline Chunk<T> normalise(const Norm &norm, Chunk<T> h, float scale, Weight weight) {
 #pragma unroll
     for (int i = 0; i < Chunk<T>::kSize; ++i) {
         h.values[i] =

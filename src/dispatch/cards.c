@@ -16,7 +16,7 @@
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 /* X(name, value) for each number that a cost function reads, so that scripts/fit_costs.py can find
- * them. These values are older than that script. */
+ * them. */
 /* clang-format off */
 #define AW_H100_COSTS(X)                                                                           \
     X(bytes_per_us, 3.1e6)                                                                         \
@@ -25,7 +25,7 @@
     X(dense.start_us, 1.01)                                                                        \
     X(dense.unpack_start_us, 0.356)                                                                \
     X(dense.pair_start_us, 0.036)                                                                  \
-    X(dense.split_k_start_us, 1.26)                                                                \
+    X(dense.split_k_start_us, 1.3)                                                                 \
     X(dense.wgmma_area_us, 1.3e-3)                                                                 \
     X(dense.unpack_us, 0.0798)                                                                     \
     X(dense.unpack_byte_us, 0.0665)                                                                \
@@ -78,7 +78,12 @@
     X(stream_moe.read_tb_s[AW_LOADER_FP4], 2.3)                                                    \
     X(stream_moe.tflop_s, 40)                                                                      \
     X(lone.linear_start_us, 1)                                                                     \
-    X(lone.moe_start_us, 3)                                                                        \
+    X(lone.experts_start_us[AW_LOADER_PLAIN], 4.2)                                                 \
+    X(lone.experts_start_us[AW_LOADER_FP8], 7)                                                     \
+    X(lone.experts_start_us[AW_LOADER_INT4], 4.2)                                                  \
+    X(lone.experts_start_us[AW_LOADER_FP4], 4.2)                                                   \
+    X(lone.block_start_us, 2.5)                                                                    \
+    X(lone.processor_bytes_per_cycle, 17)                                                          \
     X(lone.read_tb_s, 3.1)                                                                         \
     X(block_bytes_per_us, 5e4)                                                                     \
     X(gemv.start_us, 2.2)                                                                          \
@@ -126,6 +131,8 @@
     X(blas.fp32_tflop_s, 51)
 /* clang-format on */
 
+enum { AT_ONCE = 1 << 20 }; /* a lead that is longer than any kernel that defers the next */
+
 /* NVIDIA's other cards are taken to rank the kernels as an H100 does. */
 AW_FITTED aw_h100_table aw_h100 = {
     .factors = {.start = 1, .memory = 1, .processor = 1, .arithmetic = 1, .blocks = 2},
@@ -151,11 +158,18 @@ AW_FITTED aw_h100_table aw_h100 = {
                .routed_plan = 5200,
                .byte_unpacking = 5000,
                .down_ahead = 8000},
-    .lone_pacing = {.in_flight_cycles = 2800,
-                    .lead_cycles = {8000, 100000, 9000, 8000},
-                    .longest_cycles = 60000,
-                    .prefetches = 4,
-                    .consumers = {{8, 8}, {8, 8}, {8, 8}, {8, 8}}},
+    /* From searches on an H100 and an H200, over whole tokens, shards and single calls. */
+    .lone_pacing = {.paces = {[AW_LONE_LINEAR] = {{2800, AT_ONCE, 1, 0},
+                                                  {2800, 10000, 2, 0},
+                                                  {2000, 1500, 2, 2}},
+                              [AW_LONE_ROUTER] = {{4000, AT_ONCE, 2, 1}},
+                              [AW_LONE_GATE_UP] = {{8000, 7000, 1, 0},
+                                                   {5500, 5500, 2, 0},
+                                                   {5500, 9500, 2, 0}},
+                              [AW_LONE_DOWN] = {{2800, 6000, 1, 0},
+                                                {2800, 2300, 1, 0},
+                                                {2800, 6000, 1, 0}}},
+                    .longest_cycles = 60000},
     AW_H100_COSTS(INITIALISER)};
 
 /* ---- Iluvatar BI-V100: all from timings that others have published ---- */

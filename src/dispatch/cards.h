@@ -119,12 +119,16 @@ typedef enum aw_lone_kind {
 } aw_lone_kind;
 
 /* kernels/hopper/lone/launch.c. Cycles are those that memory takes over some weights. */
-typedef struct aw_lone_pacing {
+typedef struct aw_lone_pace {
     int in_flight_cycles;
-    int lead_cycles[AW_LONE_KINDS]; /* that are left when the next kernel may start */
-    int longest_cycles;             /* of a kernel that defers the next */
-    int prefetches;                 /* stages, of weights that are not marked constant */
-    int consumers[AW_LONE_KINDS][2]; /* warps, for 16-bit weights and for quantised ones */
+    int lead_cycles; /* that are left to fetch when the next kernel may start */
+    int run_groups;
+    int prefetches; /* stages, of weights that are not marked constant */
+} aw_lone_pace;
+
+typedef struct aw_lone_pacing {
+    aw_lone_pace paces[AW_LONE_KINDS][3]; /* for weights of 16, 8 and 4 bits */
+    int longest_cycles;                   /* of a kernel that defers the next */
 } aw_lone_pacing;
 
 /* aw_gemv_cost, and the two launchers that call it. Pairs are for M = 1, and then for more. */
@@ -167,7 +171,8 @@ typedef struct aw_h100_table {
     } stream_moe;
     aw_pacing_numbers pacing;
     struct {
-        double linear_start_us, moe_start_us, read_tb_s;
+        double linear_start_us, experts_start_us[AW_LOADER_COUNT], block_start_us, read_tb_s;
+        double processor_bytes_per_cycle;
     } lone;
     aw_lone_pacing lone_pacing;
     double block_bytes_per_us; /* that one block of a decode kernel can read */

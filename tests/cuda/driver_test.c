@@ -510,15 +510,13 @@ static int launches_of_norm(test_device *device, test_case spec) {
 /* The norm's conformance cases count on these limits to reach both ways of running it. */
 static void hopper_fuses_the_norm_of_one_token(void **state) {
     (void)state;
-    static const int sizes[][3] = {
-        {1, 8256, 1}, {1, 8192, 0}, {2, 64, 1}, {1, 64, 0}, {1, 2048, 0}};
+    static const int sizes[][3] = {{1, 8256, 0}, {2, 64, 1}, {1, 64, 0}, {1, 2048, 0}};
     test_device device = {.context = open_gpu(0)};
     device.props = aw_context_props(device.context);
     ASSERT_OK(aw_stream_create(device.context, &device.stream));
     for (int block = 0; block < 2; block++) {
-        ASSERT_OK(aw_context_force_kernel(device.context,
-                                          block ? "moe_sm90_stream" : "gemv_sm90_stream"));
         test_case spec = case_plain(block ? AW_OP_MOE : AW_OP_DENSE, AW_BF16);
+        spec.product.features = 2048;
         for (int i = 0; i < COUNT_OF(sizes); i++) {
             spec.tokens = sizes[i][0];
             norm_prepend(&spec, sizes[i][1]);
@@ -540,21 +538,23 @@ static void hopper_fuses_the_norm_of_one_token(void **state) {
 /* No kernel runs here, but the driver checks each tensor map and launch. */
 static void hopper_launches_every_family(void **state) {
     (void)state;
-    static const char *const kernels[] = {"moe_sm90_stream", "moe_sm90_64x128", "moe_sm90_176x256"};
+    static const char *const kernels[] = {"moe_sm90_stream", "moe_sm90_64x128", "moe_sm90_176x256",
+                                          "moe_sm90_lone"};
+    static const char *const entries[] = {"stream_down", "narrow", "wide", "lone_down"};
     test_device device = {.context = open_gpu(0)};
     device.props = aw_context_props(device.context);
     ASSERT_OK(aw_stream_create(device.context, &device.stream));
     for (int i = 0; i < COUNT_OF(kernels) * FAMILY_COUNT; i++) {
-        ASSERT_OK(aw_context_force_kernel(device.context, kernels[i / FAMILY_COUNT]));
+        const int kernel = i / FAMILY_COUNT;
+        ASSERT_OK(aw_context_force_kernel(device.context, kernels[kernel]));
         test_case spec = case_plain(AW_OP_MOE, AW_BF16);
+        spec.tokens = kernel == 3 ? 1 : spec.tokens;
         spec.shared_width = 64;
         family_apply((family)(i % FAMILY_COUNT), &spec);
         assert_true(count_launches(&device, spec) >= 3);
         const bool any = spec.mlp.down_bias || spec.mlp.weight_on_input;
-        assert_contains(fake->last_launch.name, i >= 2 * FAMILY_COUNT ? "wide"
-                                                : i >= FAMILY_COUNT   ? "narrow"
-                                                : any                 ? "stream_any_down"
-                                                                      : "stream_down");
+        assert_contains(fake->last_launch.name,
+                        kernel == 0 && any ? "stream_any_down" : entries[kernel]);
     }
     device_close(&device);
 }

@@ -1,6 +1,6 @@
 /* The residual add and RMSNorm against the float64 reference: alone, and before every kernel that
  * serves linear layers or the block, and the library's own choice. Only a Hopper card runs the
- * fused norm: ANYWARP_TEST_KERNEL=sm90_stream picks it.
+ * fused norm: ANYWARP_TEST_KERNEL=sm90_lone picks it.
  * support/fixture.h lists the environment variables that narrow a run. */
 #include "support/fixture.h"
 

@@ -74,8 +74,8 @@ __device__ inline void pdl_wait() {
 #endif
 }
 
-// Always called after the wait, so a kernel that starts early knows that everything before its
-// predecessor has finished.
+// Called after the wait, unless the next kernel cannot count on that. So one that starts early
+// knows that everything before its predecessor in the same call has finished.
 __device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

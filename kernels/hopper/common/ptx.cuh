@@ -279,7 +279,8 @@ __device__ inline void prefetch_bytes(const void *from, int bytes) {
 
 // Copies up to 4 bytes likewise, and leaves their sector in L1.
 __device__ inline void cp_async_4(void *to, const void *from, int bytes = 4) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes)
                  : "memory");
 }
 
@@ -292,21 +293,26 @@ __device__ inline uint32_t load_shared_16(uint32_t address) {
 // For a value that one warp polls and another writes.
 __device__ inline float load_shared(const float *from) {
     float value;
-    asm volatile("ld.relaxed.cta.shared.f32 %0, [%1];" : "=f"(value) : "r"(shared_address(from)) : "memory");
+    asm volatile("ld.relaxed.cta.shared.f32 %0, [%1];"
+                 : "=f"(value)
+                 : "r"(shared_address(from))
+                 : "memory");
     return value;
 }
 
 __device__ inline void store_shared(float *to, float value) {
-    asm volatile("st.relaxed.cta.shared.f32 [%0], %1;" ::"r"(shared_address(to)), "f"(value) : "memory");
+    asm volatile("st.relaxed.cta.shared.f32 [%0], %1;" ::"r"(shared_address(to)), "f"(value)
+                 : "memory");
 }
 
 // From L2 if `wanted`, or else zeros, without a branch.
 __device__ inline uint4 load_16(bool wanted, const void *from) {
     uint4 v = {};
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
-                 : "r"(static_cast<int>(wanted)), "l"(from)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+        : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+        : "r"(static_cast<int>(wanted)), "l"(from)
+        : "memory");
     return v;
 }
 

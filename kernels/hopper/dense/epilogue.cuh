@@ -61,18 +61,25 @@ template <typename T, int kTileM> class TmaStoreEpilogue {
     __device__ __forceinline__ void apply_epilogue(float (&sums)[kSums],
                                                    const WorkTile &tile) const {
         const aw_epilogue &epilogue = args_.epilogue;
-        if (epilogue.alpha != 1.0F || epilogue.bias.data != nullptr) {
+        // Two roundings, as in `finish`, so that the bits do not depend on how y is stored.
+        if (epilogue.alpha != 1.0F) {
+#pragma unroll
+            for (float &sum : sums) {
+                sum *= epilogue.alpha;
+            }
+        }
+        if (epilogue.bias.data != nullptr) {
             float bias[2] = {};
 #pragma unroll
             for (int h = 0; h < 2; ++h) {
                 const int n = tile.first_n + 16 * warp_in_group() + 8 * h + lane_index() / 4;
-                if (epilogue.bias.data != nullptr && n < args_.n) {
+                if (n < args_.n) {
                     bias[h] = load_either<T>(epilogue.bias, 0, n);
                 }
             }
 #pragma unroll
             for (int s = 0; s < kSums; ++s) {
-                sums[s] = fmaf(sums[s], epilogue.alpha, bias[s / 2 % 2]);
+                sums[s] += bias[s / 2 % 2];
             }
         }
         if (epilogue.activation == AW_RELU) {

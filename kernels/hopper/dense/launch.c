@@ -169,15 +169,17 @@ static const char *mode_refusal(const aw_product *p, aw_dense_mode mode) {
     return scaled ? aw_hopper_weights_refusal(aw_weight_of_product(p)) : NULL;
 }
 
-aw_status aw_launch_hopper_gemm(aw_gpu *gpu, const aw_product *product, bool constant_weights,
+aw_status aw_launch_hopper_gemm(aw_gpu *gpu, const aw_problem *problem, const aw_product *product,
                                 aw_stream stream) {
     aw_dense_shape best = shape_for(aw_gpu_props(gpu), product, AW_DENSE_64, false);
     for (aw_dense_mode mode = AW_DENSE_128; mode < AW_DENSE_MODES; mode++) {
-        const aw_dense_shape shape =
-            mode_refusal(product, mode) ? best : shape_for(aw_gpu_props(gpu), product, mode, false);
+        if (mode_refusal(product, mode) || (problem->invariant && mode == AW_DENSE_SPLIT)) {
+            continue;
+        }
+        const aw_dense_shape shape = shape_for(aw_gpu_props(gpu), product, mode, false);
         best = shape.us < best.us ? shape : best;
     }
-    return launch_shape(gpu, *product, best, constant_weights, NULL, stream);
+    return launch_shape(gpu, *product, best, problem->constant_weights, NULL, stream);
 }
 
 /* ---- A kernel for each mode ---- */

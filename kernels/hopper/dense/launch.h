@@ -4,8 +4,9 @@
 
 #include "cuda/launch.h"
 
-/* Runs a product whose operands are K-major and suit TMA, in whichever way is quickest. */
-aw_status aw_launch_hopper_gemm(aw_gpu *gpu, const aw_product *product, bool constant_weights,
+/* Runs a product of this problem, whose operands are K-major and suit TMA, in the quickest way that
+ * the problem allows. */
+aw_status aw_launch_hopper_gemm(aw_gpu *gpu, const aw_problem *problem, const aw_product *product,
                                 aw_stream stream);
 
 #endif

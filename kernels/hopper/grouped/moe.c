@@ -61,7 +61,7 @@ static aw_status launch_logits(const aw_moe_call *call) {
         return aw_moe_logits(call);
     }
     const aw_product logits = aw_logits_product(call);
-    return aw_launch_hopper_gemm(call->gpu, &logits, problem->constant_weights, call->stream);
+    return aw_launch_hopper_gemm(call->gpu, problem, &logits, call->stream);
 }
 
 /* The strips in an N slice, or 0 if the rows cannot stay in L2 however they are cut. Half of L2

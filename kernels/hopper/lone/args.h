@@ -10,16 +10,17 @@
     AW_PER_FORMAT(X, lone, lone_gate_up) AW_PER_FORMAT(X, lone, lone_down)
 
 enum {
-    AW_LONE_TILE_N = 16,             /* weight rows in a tile, fetched as two boxes of 8 */
-    AW_LONE_GROUP = AW_RECORD_COLUMNS, /* of K: what a warp multiplies at a time */
-    AW_LONE_STAGE_GROUPS = 8,        /* at most */
-    AW_LONE_BYTE_STAGE_GROUPS = 4,   /* the same in FP8 and int8 */
-    AW_LONE_BOX_BYTES = 4096,        /* from a stage's first box to its second, unless packed */
-    AW_LONE_SLOTS = 16,              /* of the ring of stages, at most */
-    AW_LONE_HELPERS = 2,             /* warps beside the consumers */
-    AW_LONE_CONSUMERS = 16,          /* at most */
-    AW_LONE_SUM_GROUPS = 16,         /* whose partial sums are added in one step */
-    AW_LONE_HEADER_BYTES = 1024,     /* of shared memory, before the ring */
+    AW_LONE_TILE_N = 16,               /* weight rows in a tile, fetched as two boxes of 8 */
+    AW_LONE_GROUP = AW_RECORD_COLUMNS, /* of K: what has one partial sum */
+    AW_LONE_STAGE_GROUPS = 8,          /* at most */
+    AW_LONE_BYTE_STAGE_GROUPS = 4,     /* the same in FP8 and int8 */
+    AW_LONE_BOX_BYTES = 4096,          /* from a stage's first box to its second, unless packed */
+    AW_LONE_SLOTS = 16,                /* of the ring of stages, at most */
+    AW_LONE_HELPERS = 2,               /* warps beside the consumers */
+    AW_LONE_CONSUMERS = 8,
+    AW_LONE_THREADS = (AW_LONE_HELPERS + AW_LONE_CONSUMERS) * 32,
+    AW_LONE_SUM_GROUPS = 16,     /* whose partial sums are added in one step */
+    AW_LONE_HEADER_BYTES = 1024, /* of shared memory, before the ring */
     AW_LONE_SLOT_SCALES_BYTES = 320,
     AW_LONE_MAX_ROUTES = 32,
     AW_LONE_RANKED_EXPERTS = 256 /* the most among which a block chooses by itself */
@@ -28,8 +29,8 @@ enum {
 #define AW_LONE_BOX_STRIDE(dtype)                                                                  \
     (AW_IS_PACKED(dtype) ? AW_LONE_STAGE_GROUPS * AW_RECORD_BYTES(dtype) : AW_LONE_BOX_BYTES)
 
-/* One of a launch's two products: [0] is a layer's, the router's or the routed experts', and [1] the
- * shared expert's or its gate's. */
+/* One of a launch's two products: [0] is a layer's, the router's or the routed experts', and [1]
+ * the shared expert's or its gate's. */
 typedef struct aw_lone_product {
     int32_t tiles;  /* of one matrix; 0 if the product is absent */
     int32_t groups; /* likewise, padded to whole stages */
@@ -76,12 +77,13 @@ typedef struct aw_lone_args {
     int32_t top_k;
     int32_t global_experts;
     uint32_t group_reciprocal; /* down: 2^31 / products[0].groups, rounded up */
-    int16_t lead;              /* PDL: the stage at which the next kernel may start */
+    int16_t lead; /* PDL: the stages that are fetched before the next kernel may start */
     /* PDL: stages that come into L2 before the wait; or -1 if all may be fetched by then. */
     int16_t prefetches;
+    int8_t run_groups; /* 1 or 2 */
     int8_t has_norm;
-    int8_t is_bare;  /* the sums need no bias, no activation but SwiGLU, and no other type */
-    int8_t chained;  /* batch invariance: each matrix's groups are summed as the tiled kernels do */
+    int8_t is_bare; /* the sums need no bias, no activation but SwiGLU, and no other type */
+    int8_t chained; /* batch invariance: each matrix's groups are summed as the tiled kernels do */
     int8_t renormalize;
     int8_t logits_dtype; /* that the router rounds to */
     int8_t has_short_scales;
@@ -90,6 +92,7 @@ typedef struct aw_lone_args {
     aw_view ids_copy, weights_copy; /* optional outputs of blocks that route */
     const float *logits, *gate_logit;
     aw_span prefetched[AW_PREFETCHED_SPANS]; /* by gate-up, while it has no routes to read */
+    const void *shared_gate;                 /* its weights, for the router in a chain */
     aw_view y;
     aw_epilogue epilogue;
     aw_floats bias; /* of the logits, or of down */

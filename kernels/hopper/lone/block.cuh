@@ -20,6 +20,8 @@ struct Header {
     static constexpr unsigned kBarriers = 2 * AW_LONE_SLOTS;
     Barrier full[kBarriers];
     Barrier empty[AW_LONE_SLOTS];
+    // In place of kSummed, which is quicker, these let one tile's chain overlap the next one's.
+    Barrier summed[2], added[2];
     float squares[AW_LONE_CONSUMERS];
 };
 static_assert(sizeof(Header) <= AW_LONE_HEADER_BYTES, "the ring follows");
@@ -63,35 +65,42 @@ class Block {
         return header().full[stage % Header::kBarriers];
     }
     __device__ Barrier &empty(int slot) const { return header().empty[slot]; }
+    __device__ Barrier &summed(unsigned turn) const { return header().summed[turn % 2]; }
+    __device__ Barrier &added(unsigned turn) const { return header().added[turn % 2]; }
     __device__ static int phase(unsigned stage) { return stage / Header::kBarriers % 2; }
 
     __device__ char *slot(int index) const {
         return at<char>(AW_LONE_HEADER_BYTES + index * args.layout.slot_bytes);
     }
-    __device__ SlotScales &scales(int slot) const { return at<SlotScales>(args.layout.scales)[slot]; }
+    __device__ SlotScales &scales(int slot) const {
+        return at<SlotScales>(args.layout.scales)[slot];
+    }
     __device__ uint4 *inputs() const { return at<uint4>(args.layout.inputs); }
     __device__ float *losses() const { return at<float>(args.layout.losses); }
     __device__ float *weights() const { return at<float>(args.layout.weights); }
-    __device__ float *partials(int turn, int row) const {
+    __device__ float *partials(unsigned turn, int row) const {
         return at<float>(args.layout.partials) +
-               (turn * AW_LONE_TILE_N + row) * args.layout.partial_stride;
+               (turn % 2 * AW_LONE_TILE_N + row) * args.layout.partial_stride;
     }
 
     // An SM initialises one barrier at a time for each warp, so the consumers share them out.
     __device__ void init_barriers(int consumer) const {
         if (elect_one()) {
-#pragma unroll 1
-            for (int i = consumer; i < AW_LONE_SLOTS; i += consumers()) {
+#pragma unroll
+            for (int turn = 0; turn < AW_LONE_SLOTS / AW_LONE_CONSUMERS; ++turn) {
+                const int i = turn * AW_LONE_CONSUMERS + consumer;
                 full(i).init(1);
                 full(AW_LONE_SLOTS + i).init(1);
                 empty(i).init(AW_LONE_STAGE_GROUPS);
+            }
+            if (args.chained && consumer < 2) {
+                summed(consumer).init(AW_LONE_CONSUMERS);
+                added(consumer).init(1);
             }
             fence_proxy_async();
         }
         __syncwarp();
     }
-
-    __device__ static int consumers() { return blockDim.x / kLanes - AW_LONE_HELPERS; }
 
   private:
     uint32_t base_;

@@ -2,6 +2,7 @@
 // and runs the epilogue. Lanes r and 16 + r have row r.
 #pragma once
 
+#include "common/dots.cuh"
 #include "common/epilogue.cuh"
 #include "common/gating.cuh"
 #include "hopper/common/prefetch.cuh"
@@ -17,9 +18,9 @@ template <typename T, Kind kKind> class Finisher {
         // Groups that no consumer has count as zeros. So do down's weights of them.
         clear(args_.layout.partials, args_.layout.weights, args_.chained ? kPending : 0);
         clear(args_.layout.weights, args_.layout.losses, 0);
-        block_.header().squares[lane_index() % AW_LONE_CONSUMERS] = 0.0F;
         __syncwarp();
-        arrive_threads(kSetUp, blockDim.x);
+        args_.chained ? sync_threads(kSetUp, AW_LONE_THREADS)
+                      : arrive_threads(kSetUp, AW_LONE_THREADS);
         prefetch_line(args_.outputs[0]);
         if constexpr (kKind == kGateUp) {
             prefetch_shares(args_.prefetched, lane_index());
@@ -28,14 +29,11 @@ template <typename T, Kind kKind> class Finisher {
         }
         Tile<kKind> tile(args_);
         pdl_wait();
-        if (args_.lead == 0) {
-            pdl_launch_dependents();
-        }
         if constexpr (kKind == kGateUp) {
             args_.is_bare ? routes_.load_ids(args_) : routes_.load(args_);
         }
 #pragma unroll 1
-        for (; tile.is_among(routes_.count()); tile.advance(args_), turn_ ^= 1) {
+        for (; tile.is_among(routes_.count()); tile.advance(args_), ++turn_) {
             if constexpr (kKind == kLinear) {
                 finish_linear(tile);
             } else if constexpr (kKind == kRouter) {
@@ -45,13 +43,16 @@ template <typename T, Kind kKind> class Finisher {
             } else {
                 finish_down(tile);
             }
+            if (args_.chained) {
+                reset_chains();
+            }
         }
     }
 
   private:
     __device__ static int row() { return lane_index() % AW_LONE_TILE_N; }
     __device__ static bool stores() { return lane_index() < AW_LONE_TILE_N; }
-    __device__ static void await_sums() { sync_threads(kSummed, blockDim.x - kLanes); }
+    __device__ void await_chains() const { block_.summed(turn_).wait(turn_ / 2 % 2); }
 
     __device__ void clear(int begin, int end, uint32_t bits) const {
 #pragma unroll 1
@@ -67,14 +68,14 @@ template <typename T, Kind kKind> class Finisher {
         const float *weights = block_.weights() + own;
         const float *end = partials + args_.layout.partial_stride - AW_LONE_SUM_GROUPS;
         float4 sums = {};
-        await_sums();
+        sync_threads(kSummed, AW_LONE_THREADS - kLanes);
 #pragma unroll 1
         do {
 #pragma unroll
             for (int i = 0; i < AW_LONE_SUM_GROUPS / 2; i += 4) {
                 const float4 p = *reinterpret_cast<const float4 *>(partials + i);
-                const float4 w =
-                    kKind == kDown ? *reinterpret_cast<const float4 *>(weights + i) : float4{1, 1, 1, 1};
+                const float4 w = kKind == kDown ? *reinterpret_cast<const float4 *>(weights + i)
+                                                : float4{1, 1, 1, 1};
                 sums = {fmaf(w.x, p.x, sums.x), fmaf(w.y, p.y, sums.y), fmaf(w.z, p.z, sums.z),
                         fmaf(w.w, p.w, sums.w)};
             }
@@ -86,41 +87,48 @@ template <typename T, Kind kKind> class Finisher {
 
     // For the tile after the next.
     __device__ void reset_chains() const {
-        __syncwarp();
         const int bytes = (args_.layout.weights - args_.layout.partials) / 2;
-        clear(args_.layout.partials + turn_ * bytes, args_.layout.partials + (turn_ + 1) * bytes,
-              kPending);
+        const int begin = args_.layout.partials + turn_ % 2 * bytes;
+        __syncwarp();
+        clear(begin, begin + bytes, kPending);
+        __syncwarp();
+        if (lane_index() == 0) {
+            block_.added(turn_).arrive();
+        }
     }
 
-    // Waits for a tile of one matrix, and calls store(its row's sum).
-    template <typename Store>
-    __device__ __forceinline__ void finish_tile(const Tile<kKind> &tile, Store store) const {
-        float sum;
-        if (args_.chained) {
-            const float *end = block_.partials(turn_, row()) + args_.products[tile.product()].groups;
-            await_sums();
-            sum = end[-1];
-        } else {
-            sum = add_partials();
+    // Waits for a tile of one matrix, and gives its row's sum.
+    __device__ __forceinline__ float sum_of(const Tile<kKind> &tile) const {
+        if (!args_.chained) {
+            return add_partials();
         }
-        store(sum);
-        if (args_.chained) {
-            reset_chains();
-        }
+        const float *end = block_.partials(turn_, row()) + args_.products[tile.product()].groups;
+        await_chains();
+        return end[-1];
     }
 
     __device__ __forceinline__ void finish_linear(const Tile<kKind> &tile) const {
         const int n = tile.index * AW_LONE_TILE_N + row();
         const bool wanted = stores() && n < args_.n[0];
         T *to = reinterpret_cast<T *>(args_.outputs[0]) + n;
-        finish_tile(tile, [&](float sum) {
-            if (wanted && __builtin_expect(args_.is_bare, 1)) {
-                *to = from_float<T>(sum);
-            } else if (wanted) {
-                float values[1] = {sum};
-                finish<T>(args_.epilogue, args_.y, 0, n, args_.n[0], values);
-            }
-        });
+        const float sum = sum_of(tile);
+        if (wanted && __builtin_expect(args_.is_bare, 1)) {
+            *to = from_float<T>(sum);
+        } else if (wanted) {
+            float values[1] = {sum};
+            finish<T>(args_.epilogue, args_.y, 0, n, args_.n[0], values);
+        }
+    }
+
+    // In the order of the routing kernel, to which the tiled kernels leave it.
+    __device__ float gate_logit() const {
+        aw_view row = {};
+        row.column_stride = row.vectors = 1;
+        float logit[1];
+        warp_dots<T, 1>(row, static_cast<const T *>(args_.shared_gate), row,
+                        {reinterpret_cast<const T *>(block_.inputs())},
+                        args_.inputs[0].row_units * 8, logit);
+        return logit[0];
     }
 
     // Keys come in whole tiles, with zeros past the last expert.
@@ -133,14 +141,14 @@ template <typename T, Kind kKind> class Finisher {
         const int dtype = product == 0 ? args_.logits_dtype : AW_DTYPE_NONE;
         float *to = reinterpret_cast<float *>(args_.outputs[product]) + n;
         uint32_t *keys = product == 0 ? const_cast<uint32_t *>(args_.keys) : nullptr;
-        finish_tile(tile, [&](float sum) {
-            const float logit = rounded(dtype, sum + bias);
-            if (stores() && inside) {
-                *to = logit;
-            } else if (!stores() && keys != nullptr) {
-                keys[n] = inside ? order_of(rank_of(logit, 0)) : 0;
-            }
-        });
+        const float sum = sum_of(tile);
+        const float logit =
+            args_.chained && product == 1 ? gate_logit() : rounded(dtype, sum + bias);
+        if (stores() && inside) {
+            *to = logit;
+        } else if (!stores() && keys != nullptr) {
+            keys[n] = inside ? order_of(rank_of(logit, 0)) : 0;
+        }
     }
 
     __device__ __forceinline__ void finish_gate_up(const Tile<kKind> &tile) {
@@ -160,14 +168,13 @@ template <typename T, Kind kKind> class Finisher {
                 weight = load_float(args_.routes.weights, 0, slot);
             }
         }
-        finish_tile(tile, [&](float sum) {
-            const float up = shuffle_xor(sum, AW_LONE_TILE_N / 2);
-            const float activation =
-                __builtin_expect(bare, 1) ? swiglu(sum, up) : gate_one(gating, sum, up, weight, biases);
-            if (lane_index() < tile_n) {
-                *to = from_float<T>(activation);
-            }
-        });
+        const float sum = sum_of(tile);
+        const float up = shuffle_xor(sum, AW_LONE_TILE_N / 2);
+        const float activation =
+            __builtin_expect(bare, 1) ? swiglu(sum, up) : gate_one(gating, sum, up, weight, biases);
+        if (lane_index() < tile_n) {
+            *to = from_float<T>(activation);
+        }
     }
 
     // Before the wait. Block 0 writes the routes that it chose.
@@ -176,15 +183,16 @@ template <typename T, Kind kKind> class Finisher {
         float own = 0.0F;
         if (args_.keys != nullptr) {
             const aw_view logits = {(char *)args_.logits, 0, 1, AW_F32};
-            route_by_softmax(logits, 0, args_.global_experts, args_.top_k, args_.renormalize,
-                             ByLogit(), [&](int slot, int id, float weight) {
-                                 routes_.choose(id);
-                                 own = weight;
-                                 if (blockIdx.x == 0) {
-                                     store_route(args_.routes.ids, args_.routes.weights, 0, slot, id, weight);
-                                     store_route(args_.ids_copy, args_.weights_copy, 0, slot, id, weight);
-                                 }
-                             });
+            route_by_softmax(
+                logits, 0, args_.global_experts, args_.top_k, args_.renormalize, ByLogit(),
+                [&](int slot, int id, float weight) {
+                    routes_.choose(id);
+                    own = weight;
+                    if (blockIdx.x == 0) {
+                        store_route(args_.routes.ids, args_.routes.weights, 0, slot, id, weight);
+                        store_route(args_.ids_copy, args_.weights_copy, 0, slot, id, weight);
+                    }
+                });
         } else if (routes_.own_number() >= 0) {
             own = output_weight(args_.routes, 0, lane_index());
         }
@@ -201,7 +209,9 @@ template <typename T, Kind kKind> class Finisher {
         __syncwarp();
     }
 
-    __device__ float weight_of(int route) const { return block_.weights()[route * args_.products[0].groups]; }
+    __device__ float weight_of(int route) const {
+        return block_.weights()[route * args_.products[0].groups];
+    }
     __device__ float bias_of(int route, int n) const {
         return float_at(args_.bias, routes_.known_expert(route), n);
     }
@@ -222,9 +232,6 @@ template <typename T, Kind kKind> class Finisher {
         if (stores()) {
             *to = from_float<T>(total);
         }
-        if (args_.chained) {
-            reset_chains();
-        }
     }
 
     // The tiled kernels round each expert's output.
@@ -232,15 +239,17 @@ template <typename T, Kind kKind> class Finisher {
         const float *partials = block_.partials(turn_, row());
         const auto output = [](float sum) { return to_float(from_float<T>(sum)); };
         float total = 0.0F;
-        await_sums();
+        await_chains();
 #pragma unroll 4
         for (int route = 0; route < routes_.count(); ++route) {
             const float sum = partials[(route + 1) * args_.products[0].groups - 1];
-            total = fmaf(weight_of(route), output(args_.is_bare ? sum : sum + bias_of(route, n)), total);
+            total = fmaf(weight_of(route), output(args_.is_bare ? sum : sum + bias_of(route, n)),
+                         total);
         }
         const aw_lone_product &shared = args_.products[1];
         return shared.tiles > 0
-                   ? fmaf(shared_weight_, output(partials[shared.first_group + shared.groups - 1]), total)
+                   ? fmaf(shared_weight_, output(partials[shared.first_group + shared.groups - 1]),
+                          total)
                    : total;
     }
 
@@ -248,7 +257,7 @@ template <typename T, Kind kKind> class Finisher {
     const aw_lone_args &args_;
     LoneRoutes routes_;
     float shared_weight_;
-    int turn_ = 0;
+    unsigned turn_ = 0; // tiles so far
 };
 
 } // namespace aw

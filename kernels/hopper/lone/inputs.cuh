@@ -18,7 +18,7 @@ template <typename T, Kind kKind> class Inputs {
         const int first_units = args_.inputs[0].units;
         const int units = first_units + (kKind == kLinear ? 0 : args_.inputs[1].units);
 #pragma unroll 1
-        for (int unit = thread(); unit < units; unit += threads()) {
+        for (int unit = thread(); unit < units; unit += kThreads) {
             const bool second = kKind != kLinear && unit >= first_units;
             const int row_units = second ? args_.inputs[1].row_units : args_.inputs[0].row_units;
             const int row = kKind == kDown && !second ? route_of(args_, unit / kGroupUnits) : 0;
@@ -41,13 +41,13 @@ template <typename T, Kind kKind> class Inputs {
         Loaded first = load(thread());
         float squares = sum_of_squares(chunk_of<T>(first.h));
 #pragma unroll 1
-        for (int unit = thread() + threads(); unit < args_.inputs[0].units; unit += threads()) {
+        for (int unit = thread() + kThreads; unit < args_.inputs[0].units; unit += kThreads) {
             block_.inputs()[unit] = load(unit).h;
             squares += sum_of_squares(chunk_of<T>(block_.inputs()[unit]));
         }
         const float scale = norm_scale(norm, block_sum(squares));
 #pragma unroll 1
-        for (int unit = thread(); unit < args_.inputs[0].units; unit += threads()) {
+        for (int unit = thread(); unit < args_.inputs[0].units; unit += kThreads) {
             const bool inside = unit < args_.inputs[0].row_units;
             if (unit != thread() && inside) {
                 first = {block_.inputs()[unit], __ldcg(unit_of(norm.weight, unit))};
@@ -74,7 +74,7 @@ template <typename T, Kind kKind> class Inputs {
         const bool both = kKind != kLinear && AW_IS_QUANTISED(args_.products[1].dtype);
         const int units = args_.inputs[0].units + (both ? args_.inputs[1].units : 0);
 #pragma unroll 1
-        for (int unit = thread(); unit - lane_index() < units; unit += threads()) {
+        for (int unit = thread(); unit - lane_index() < units; unit += kThreads) {
             const uint4 own = unit < units ? block_.inputs()[unit] : uint4{};
             uint32_t pairs[4] = {own.x, own.y, own.z, own.w};
             const int largest = warp_max(largest_size<4>(pairs)) >> 23;
@@ -90,7 +90,8 @@ template <typename T, Kind kKind> class Inputs {
             const bool exact =
                 __all_sync(~0U, smallest >= largest - kRange) && abs(largest - kBias) < kBias / 2;
             if (unit < units) {
-                block_.losses()[unit / kGroupUnits] = __uint_as_float(exact ? (largest - kTop) << 23 : 0);
+                block_.losses()[unit / kGroupUnits] =
+                    __uint_as_float(exact ? (largest - kTop) << 23 : 0);
                 if (exact) {
                     block_.inputs()[unit] = {pairs[0], pairs[1], pairs[2], pairs[3]};
                 }
@@ -98,15 +99,16 @@ template <typename T, Kind kKind> class Inputs {
         }
     }
 
-    __device__ static void meet(int barrier) { sync_threads(barrier, threads()); }
+    __device__ static void meet(int barrier) { sync_threads(barrier, kThreads); }
 
   private:
+    static constexpr int kThreads = AW_LONE_CONSUMERS * kLanes;
+
     struct Loaded {
         uint4 h, weight;
     };
 
     __device__ static unsigned thread() { return threadIdx.x - AW_LONE_HELPERS * kLanes; }
-    __device__ static int threads() { return blockDim.x - AW_LONE_HELPERS * kLanes; }
 
     __device__ static uint4 *unit_of(char *row, int unit) {
         return reinterpret_cast<uint4 *>(row) + unit;
@@ -123,7 +125,9 @@ template <typename T, Kind kKind> class Inputs {
         const uint4 x = load_16(inside, rows[0]);
         const uint4 residual = load_16(inside && adds, rows[1]);
         const uint4 weight = load_16(inside, rows[2]);
-        const auto add = [&](int i) { return add_pairs<T>(component(x, i), component(residual, i)); };
+        const auto add = [&](int i) {
+            return add_pairs<T>(component(x, i), component(residual, i));
+        };
         return {adds ? uint4{add(0), add(1), add(2), add(3)} : x, weight};
     }
 

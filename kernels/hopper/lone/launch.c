@@ -1,7 +1,8 @@
 /* An SM holds a block of the running kernel and one of the next, so each has about half of its
- * shared memory. The next should begin to read as this one runs dry, and must start before any block
- * of this one ends: an empty SM would take two of its blocks, and have no room for the kernel after.
- * The blocks of a long kernel drift too far apart for that, so it lets the next start at once. */
+ * shared memory. The next should begin to read as this one runs dry, and must start before any
+ * block of this one ends: an empty SM would take two of its blocks, and have no room for the kernel
+ * after. The blocks of a long kernel drift too far apart for that, so it lets the next start at
+ * once. A short one does too, even before its own wait, since a launch takes as long as it does. */
 #include "hopper/lone/launch.h"
 
 #include "core/sizes.h"
@@ -13,7 +14,8 @@
 enum {
     /* Most SMs are empty when gate-up starts, so it takes too much for two of its blocks to fit. */
     GATE_UP_BYTES = 114 * 1024,
-    OTHER_BYTES = AW_HOPPER_SHARED_BYTES - 1024 - GATE_UP_BYTES, /* the system takes 1 KiB a block */
+    OTHER_BYTES =
+        AW_HOPPER_SHARED_BYTES - 1024 - GATE_UP_BYTES, /* the system takes 1 KiB a block */
     LEAST_SLOTS = 6,
     GROUP_UNITS = AW_LONE_GROUP / 8,
     NORM_KERNEL_COLUMNS = AW_BLOCK_THREADS * 8
@@ -41,12 +43,12 @@ aw_status aw_lone_describe(aw_gpu *gpu, const char *input, aw_weight weights, in
     const int64_t groups = aw_ceil_div(weights.columns, AW_LONE_GROUP);
     const int log = log_stage_groups(format, groups, args->chained);
     const int chunks = (AW_LONE_GROUP << log) / AW_FETCHED_COLUMNS(format);
-    args->products[source % 2] = (aw_lone_product){
-        .tiles = (int32_t)aw_ceil_div(weights.rows, tile_n),
-        .groups = (int32_t)aw_round_up(groups, 1 << log),
-        .log_stage_groups = log,
-        .dtype = format,
-        .fetch_bytes = 2 * chunks * AW_ROW_TILE_BYTES(format)};
+    args->products[source % 2] =
+        (aw_lone_product){.tiles = (int32_t)aw_ceil_div(weights.rows, tile_n),
+                          .groups = (int32_t)aw_round_up(groups, 1 << log),
+                          .log_stage_groups = log,
+                          .dtype = format,
+                          .fetch_bytes = 2 * chunks * AW_ROW_TILE_BYTES(format)};
     args->inputs[source % 2] = (aw_lone_inputs){input, (int32_t)(weights.columns / 8), 0};
     if (AW_IS_BYTES(format) && weights.view.scales.dtype != AW_F32) {
         args->has_short_scales = true;
@@ -69,11 +71,12 @@ bool aw_lone_fuses_norm(const aw_problem *problem, const aw_norm_desc *norm) {
 
 void aw_lone_begin_call(const aw_problem *problem, bool constant_weights, aw_lone_args *args) {
     args->chained = problem->invariant;
-    args->prefetches = (int16_t)(constant_weights ? -1 : fitted->prefetches);
+    args->prefetches = constant_weights ? -1 : 0;
     if (problem->norm) {
         args->has_norm = true;
         const aw_norm_args n = aw_norm_args_of(problem->norm);
-        args->norm = (aw_lone_norm){n.x.data, n.residual.data, n.weight.data, n.sum.data, n.y.data, n.columns, n.epsilon, n.weight_offset};
+        args->norm = (aw_lone_norm){n.x.data, n.residual.data, n.weight.data, n.sum.data,
+                                    n.y.data, n.columns,       n.epsilon,     n.weight_offset};
     }
 }
 
@@ -130,30 +133,48 @@ static int64_t tile_stages(const aw_lone_product *product) {
 static int64_t block_count(const aw_device_props *props, aw_lone_kind kind,
                            const aw_lone_args *args) {
     const aw_lone_product *p = args->products;
-    const int64_t tiles = kind == AW_LONE_DOWN ? p[0].tiles
-                          : kind == AW_LONE_GATE_UP
-                              ? (int64_t)args->top_k * p[0].tiles + p[1].tiles
-                              : p[0].tiles + p[1].tiles;
+    const int64_t tiles = kind == AW_LONE_DOWN      ? p[0].tiles
+                          : kind == AW_LONE_GATE_UP ? (int64_t)args->top_k * p[0].tiles + p[1].tiles
+                                                    : p[0].tiles + p[1].tiles;
     /* Two even rounds might leave too many SMs idle. */
-    return kind == AW_LONE_DOWN || (kind == AW_LONE_LINEAR && tiles > (int64_t)2 * props->processors)
+    return kind == AW_LONE_DOWN ||
+                   (kind == AW_LONE_LINEAR && tiles > (int64_t)2 * props->processors)
                ? aw_even_blocks(tiles, props->processors)
                : aw_min(tiles, props->processors);
+}
+
+static const aw_lone_pace *pace_of(aw_lone_kind kind, const aw_lone_args *args) {
+    const int32_t format = args->products[0].dtype;
+    return &fitted->paces[kind][AW_IS_PACKED(format) ? 2 : AW_IS_BYTES(format)];
+}
+
+/* A run stays within a stage. Chains are handed on half as often in runs of two. */
+static int8_t run_groups(aw_lone_kind kind, const aw_lone_args *args) {
+    const aw_lone_product *p = args->products;
+    if (p[0].log_stage_groups == 0 || (p[1].tiles > 0 && p[1].log_stage_groups == 0)) {
+        return 1;
+    }
+    return (int8_t)(args->chained ? 2 : pace_of(kind, args)->run_groups);
 }
 
 static void set_pace(const aw_device_props *props, aw_lone_kind kind, int64_t blocks, double routes,
                      aw_lone_args *args) {
     aw_lone_product *p = args->products;
     const double block_bytes_per_cycle = (double)aw_bytes_per_cycle(props) / (double)blocks;
+    const aw_lone_pace *pace = pace_of(kind, args);
     double stages = 0;
     for (int i = 0; i < 2 && p[i].tiles > 0; i++) {
         p[i].in_flight = (int32_t)fmin(
-            ceil(fitted->in_flight_cycles * block_bytes_per_cycle / p[i].fetch_bytes), AW_LONE_SLOTS);
-        stages += (i == 0 ? routes : 1) * (double)(p[i].tiles * tile_stages(&p[i])) / (double)blocks;
+            ceil(pace->in_flight_cycles * block_bytes_per_cycle / p[i].fetch_bytes), AW_LONE_SLOTS);
+        stages +=
+            (i == 0 ? routes : 1) * (double)(p[i].tiles * tile_stages(&p[i])) / (double)blocks;
     }
     const double stage_cycles = p[0].fetch_bytes / block_bytes_per_cycle;
-    const double lead = stages - fitted->lead_cycles[kind] / stage_cycles;
-    args->lead = (int16_t)(stages * stage_cycles > fitted->longest_cycles ? 0 : fmin(fmax(lead, 0), INT16_MAX));
-    args->prefetches = (int16_t)aw_min(args->prefetches, tile_stages(p));
+    const double lead = stages - pace->lead_cycles / stage_cycles;
+    args->lead = (int16_t)(stages * stage_cycles > fitted->longest_cycles ? 0 : fmax(lead, 0));
+    if (args->prefetches == 0) {
+        args->prefetches = (int16_t)aw_min(pace->prefetches, tile_stages(p));
+    }
 }
 
 aw_status aw_lone_launch(aw_gpu *gpu, aw_lone_kind kind, aw_dtype dtype, double routes,
@@ -163,12 +184,12 @@ aw_status aw_lone_launch(aw_gpu *gpu, aw_lone_kind kind, aw_dtype dtype, double 
         AW_ENTRY_lone_down_bf16};
     const aw_dtype format = (aw_dtype)args->products[0].dtype;
     const int64_t blocks = block_count(aw_gpu_props(gpu), kind, args);
-    const int consumers = fitted->consumers[kind][AW_IS_QUANTISED(format)];
     const aw_launch launch = {.entry = aw_hopper_entry(entries[kind], format, dtype),
                               .blocks = blocks,
-                              .threads = (AW_LONE_HELPERS + consumers) * 32,
+                              .threads = AW_LONE_THREADS,
                               .shared_bytes = lay_out(kind, args),
                               .pdl = true};
+    args->run_groups = run_groups(kind, args);
     set_pace(aw_gpu_props(gpu), kind, blocks, routes, args);
     return aw_gpu_launch(gpu, &launch, args, stream);
 }

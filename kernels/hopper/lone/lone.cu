@@ -1,13 +1,14 @@
 // The products of a lone token: a linear layer, and the MoE block's router, gate-up and down. Each
 // takes only microseconds, and all that follows its wait for the previous kernel runs once, from
-// cold caches, at several cycles an instruction. So that path is kept to a few hundred of them.
+// cold caches. So that path is kept to a few hundred instructions.
 //
-// A tile is 16 of N, or for gate-up the gate and up rows of 8. The kernels are persistent, with warp
-// specialisation:
+// A tile is 16 of N, or for gate-up the gate and up rows of 8. The kernels are persistent, with
+// warp specialisation:
 //
 //   warp 0      the producer: finds the experts, and fetches weights by TMA (producer.cuh)
 //   warp 1      the finisher: adds each tile's partial sums, and runs the epilogue (finisher.cuh)
-//   consumers   bring in the inputs (inputs.cuh), and share each tile by split-K (consumer.cuh)
+//   consumers   bring in the inputs (inputs.cuh), and share each tile by split-K (consumer.cuh),
+//               a run of K at a time (run.cuh)
 //
 // A block of down ends with the weighted sum of its columns, so no route's output reaches memory.
 // Under PDL (programmatic dependent launch), each kernel starts while the one before runs, and
@@ -25,6 +26,7 @@ __device__ __forceinline__ void lone(const aw_lone_args &args) {
     const int warp = uniform(warp_index());
     // Tests of equality would become a table of jumps, and a miss of the constant cache.
     if (warp >= AW_LONE_HELPERS) {
+        block.init_barriers(warp - AW_LONE_HELPERS);
         Consumer<T, kKind, kFormat>(block, warp - AW_LONE_HELPERS).run();
     } else if (uniform(warp % 2)) {
         Finisher<T, kKind>(block).run();
@@ -35,9 +37,9 @@ __device__ __forceinline__ void lone(const aw_lone_args &args) {
 
 } // namespace aw
 
-// These bounds leave 48 registers, with which any two of the kernels fit an SM together.
+// Any two of the kernels must fit an SM together.
 #define AW_LONE_ENTRY(name, T, format, kind)                                                       \
-    extern "C" __global__ void __launch_bounds__(384, 2)                                           \
+    extern "C" __global__ void __launch_bounds__(AW_LONE_THREADS, 2)                               \
         name(const __grid_constant__ aw_lone_args args) {                                          \
         aw::lone<T, format, aw::kind>(args);                                                       \
     }

@@ -5,17 +5,18 @@
 #include "hopper/lone/launch.h"
 #include "portable/common/moe_call.h"
 
+#include <math.h>
+
 enum { KEY_BYTES = AW_LONE_RANKED_EXPERTS * 4 }; /* at the start of the block's workspace */
 
 static int64_t key_bytes(const aw_problem *problem) {
     return problem->op == AW_OP_MOE ? KEY_BYTES : 0;
 }
 
-/* The tiled kernels leave the shared expert's gate to the routing kernel, whose order is another. */
+/* With a bias, the routing kernel rounds the weights otherwise. */
 static bool is_self_routed(const aw_problem *problem) {
-    return problem->op == AW_OP_MOE && aw_blocks_can_route(problem, true) &&
-           problem->global_experts <= AW_LONE_RANKED_EXPERTS && !problem->expert_map.data &&
-           !(problem->invariant && problem->shared_gate.rows > 0);
+    return problem->op == AW_OP_MOE && aw_blocks_can_route(problem, !problem->invariant) &&
+           problem->global_experts <= AW_LONE_RANKED_EXPERTS && !problem->expert_map.data;
 }
 
 /* With keys, it also takes over the routing kernel's bias, rounding and gate. */
@@ -28,13 +29,18 @@ static aw_status launch_router(const aw_moe_call *call, const uint32_t *keys) {
     aw_lone_args args = {.outputs = {call->logits.data, (char *)call->gate_logits},
                          .keys = keys,
                          .is_bare = !keys || !router->scoring.logit_bias.data,
-                         .logits_dtype = (int8_t)(keys ? router->scoring.logits_dtype : AW_DTYPE_NONE),
+                         .logits_dtype =
+                             (int8_t)(keys ? router->scoring.logits_dtype : AW_DTYPE_NONE),
                          .bias = router->scoring.logit_bias};
     aw_lone_begin_call(problem, problem->constant_weights, &args);
     AW_TRY(aw_lone_describe(call->gpu, router->x.data, router->weight, AW_LONE_TILE_N, 0, &args));
     if (keys) {
-        AW_TRY(aw_lone_describe(call->gpu, router->x.data, problem->shared_gate, AW_LONE_TILE_N, 1,
-                                &args));
+        aw_weight gate = problem->shared_gate;
+        args.shared_gate = gate.view.data;
+        if (problem->invariant) { /* its block sums it otherwise, and needs only the inputs */
+            gate.columns = aw_min(gate.columns, (int64_t)2 * AW_LONE_GROUP);
+        }
+        AW_TRY(aw_lone_describe(call->gpu, router->x.data, gate, AW_LONE_TILE_N, 1, &args));
     }
     return aw_lone_launch(call->gpu, AW_LONE_ROUTER, problem->dtype, 1, &args, call->stream);
 }
@@ -134,8 +140,17 @@ static const char *lone_refusal(const aw_device_props *props, const aw_problem *
 }
 
 static double lone_cost(const aw_device_props *props, const aw_problem *problem) {
-    const aw_rates rates = {.start_us = aw_h100.lone.moe_start_us,
-                            .read_tb_s = aw_h100.lone.read_tb_s,
+    const aw_loader loader = aw_loader_of(aw_weight_dtype(problem));
+    /* In 16 bits its ring holds too little to keep a faster memory than an H100's busy. */
+    const double slowness =
+        loader != AW_LOADER_PLAIN
+            ? 1
+            : fmax(1, aw_bytes_per_cycle(props) /
+                          (aw_h100.lone.processor_bytes_per_cycle * props->processors));
+    const aw_rates rates = {.start_us = problem->op == AW_OP_MOE
+                                            ? aw_h100.lone.block_start_us
+                                            : aw_h100.lone.experts_start_us[loader],
+                            .read_tb_s = aw_h100.lone.read_tb_s / slowness,
                             .reread_tb_s = aw_h100.lone.read_tb_s,
                             .tflop_s = aw_h100.stream_moe.tflop_s};
     return aw_cost_of_tiles(props, problem, &rates, AW_LONE_TILE_N) +

@@ -19,17 +19,19 @@ class LoneRoutes {
     __device__ void load_ids(const aw_lone_args &args) {
         count_ = args.top_k;
         if (args.keys == nullptr) {
-            expert_ = lane_index() < args.top_k
-                          ? local_expert(args.routes, load_integer(args.routes.ids, 0, lane_index()))
-                          : -1;
+            expert_ =
+                lane_index() < args.top_k
+                    ? local_expert(args.routes, load_integer(args.routes.ids, 0, lane_index()))
+                    : -1;
             const unsigned counting = __ballot_sync(~0U, expert_ >= 0);
             number_ = expert_ >= 0 ? __popc(counting & ((1U << lane_index()) - 1)) : -1;
             known_ = count_ = __popc(counting);
         }
     }
 
-    __device__ void load(const aw_lone_args &args) {
-        if (args.keys != nullptr && lane_index() * kHeld < args.global_experts) {
+    __device__ void load(const aw_lone_args &args, bool live = true) {
+        known_ = 0;
+        if (live && args.keys != nullptr && lane_index() * kHeld < args.global_experts) {
             const uint4 *own = reinterpret_cast<const uint4 *>(args.keys) + 2 * lane_index();
             const uint4 halves[2] = {__ldcg(own), __ldcg(own + 1)};
 #pragma unroll
@@ -37,7 +39,9 @@ class LoneRoutes {
                 keys_[i] = component(halves[i / 4], i % 4);
             }
         }
-        load_ids(args);
+        if (live) {
+            load_ids(args);
+        }
     }
 
     __device__ int count() const { return count_; }
@@ -86,7 +90,8 @@ class LoneRoutes {
         for (int i = kHeld - 2; i >= 0; --i) {
             place = keys_[i] == own ? i : place;
         }
-        const unsigned id = __reduce_min_sync(~0U, own == best ? lane_index() * kHeld + place : ~0U);
+        const unsigned id =
+            __reduce_min_sync(~0U, own == best ? lane_index() * kHeld + place : ~0U);
 #pragma unroll
         for (int i = 0; i < kHeld; ++i) {
             keys_[i] = id - lane_index() * kHeld == i ? 0 : keys_[i];

@@ -5,10 +5,10 @@
 #include "hopper/common/args.h"
 
 #define AW_ENTRIES_stream(X)                                                                       \
-    AW_PER_FORMAT(X, stream, stream_linear)                                                              \
+    AW_PER_FORMAT(X, stream, stream_linear)                                                        \
     AW_PER_HALF_TYPE(X, stream, stream_router)                                                     \
-    AW_PER_FORMAT(X, stream, stream_gate_up)                                                             \
-    AW_PER_FORMAT(X, stream, stream_any_gate_up)                                                         \
+    AW_PER_FORMAT(X, stream, stream_gate_up)                                                       \
+    AW_PER_FORMAT(X, stream, stream_any_gate_up)                                                   \
     AW_PER_FORMAT(X, stream, stream_down) AW_PER_FORMAT(X, stream, stream_any_down)
 
 enum {

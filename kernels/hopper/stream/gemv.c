@@ -54,8 +54,8 @@ static aw_status stream_launch(void *gpu, const aw_problem *problem, void *works
                            .epilogue = aw_epilogue_of(&p)};
     const aw_weight weights = aw_weight_of_product(&p);
     const int64_t tiles = aw_ceil_div(p.n, AW_STREAM_TILE_N);
-    const aw_stream_config config = aw_split_k_config(aw_gpu_props(gpu), AW_ENTRY_stream_linear_bf16,
-                                                problem->dtype, p.w.dtype, tiles);
+    const aw_stream_config config = aw_split_k_config(
+        aw_gpu_props(gpu), AW_ENTRY_stream_linear_bf16, problem->dtype, p.w.dtype, tiles);
     AW_TRY(
         aw_stream_describe(gpu, &config, aw_batch_of(p.x, p.m).first, weights, args.y, 0, &args));
     const int64_t blocks = even_blocks(aw_gpu_props(gpu), &config, tiles);
@@ -63,7 +63,8 @@ static aw_status stream_launch(void *gpu, const aw_problem *problem, void *works
     const bool early =
         p.m <= AW_STREAM_TILE_M / 2 || (tiles == blocks && !AW_IS_QUANTISED(p.w.dtype));
     /* A prefetch gains nothing where unpacking sets the pace, and loses in a single round. */
-    const aw_early_reads unmarked = AW_IS_QUANTISED(p.w.dtype) || tiles == blocks ? AW_READ_LATE : AW_PREFETCH_EARLY;
+    const aw_early_reads unmarked =
+        AW_IS_QUANTISED(p.w.dtype) || tiles == blocks ? AW_READ_LATE : AW_PREFETCH_EARLY;
     const aw_early_reads reads = !early                                 ? AW_READ_LATE
                                  : aw_has_constant_weights(problem, &p) ? AW_FETCH_EARLY
                                                                         : unmarked;

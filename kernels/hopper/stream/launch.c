@@ -64,8 +64,7 @@ int64_t aw_stream_blocks(const aw_device_props *props, int64_t tiles) {
 }
 
 int aw_stream_shared_bytes(const aw_stream_config *config, int64_t warps, int64_t partials) {
-    return (int)(warps * config->stages * config->stage_bytes +
-                 partials * AW_STREAM_PARTIAL_BYTES);
+    return (int)(warps * config->stages * config->stage_bytes + partials * AW_STREAM_PARTIAL_BYTES);
 }
 
 aw_status aw_stream_launch(aw_gpu *gpu, const aw_stream_config *config, int64_t blocks,

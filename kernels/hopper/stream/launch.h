@@ -10,7 +10,7 @@ typedef struct aw_stream_config {
     aw_entry entry;
     int stages; /* of each warp's pipeline */
     int stage_bytes;
-    int split_k;    /* warps that share a tile */
+    int split_k; /* warps that share a tile */
 } aw_stream_config;
 
 /* Any kernel but down, for this many tiles of weights in a format. */

@@ -7,7 +7,7 @@
 
 enum {
     SM_SHARED_BYTES = 228 * 1024,
-    DRIVER_BYTES = 1024,             /* that it keeps for each block */
+    DRIVER_BYTES = 1024, /* that it keeps for each block */
     MOST_PARTS = 2 * AW_STREAM_WARPS,
     /* Beyond this, a routing kernel is quicker than each block routing for itself. */
     SELF_ROUTED_TOKENS = 2 * AW_STREAM_WARPS
@@ -218,7 +218,8 @@ static double stream_cost(const aw_device_props *props, const aw_problem *proble
                             .read_tb_s = aw_h100.stream_moe.read_tb_s[loader],
                             .reread_tb_s = aw_h100.stream_moe.read_tb_s[loader],
                             .tflop_s = aw_h100.stream_moe.tflop_s};
-    return aw_cost_of_tiles(props, problem, &rates, AW_STREAM_TILE_M) + aw_idle_down_us(props, problem);
+    return aw_cost_of_tiles(props, problem, &rates, AW_STREAM_TILE_M) +
+           aw_idle_down_us(props, problem);
 }
 
 const aw_kernel aw_moe_sm90_stream = {.name = "moe_sm90_stream",

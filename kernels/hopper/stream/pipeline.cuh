@@ -46,8 +46,7 @@ struct Accumulators {
 // A product's weights are in the pipeline's format, or else they are T. Quantised ones take longer
 // to multiply, so a kernel may cut a whole stage into kCuts shorter ones, and use kStageCount of
 // them in turn.
-template <typename T, Format kFormat, int kStageCount, int kCuts>
-class Pipeline {
+template <typename T, Format kFormat, int kStageCount, int kCuts> class Pipeline {
   public:
     using Type = T;
     static constexpr bool kScaled = kFormat != kPlain;
@@ -240,8 +239,7 @@ class Pipeline {
                 (first == 0 ? tokens.rows[0] : tokens.rows[1]) + chunk * input_bytes;
             float own[4] = {};
             const auto add = [&](auto weights, int apart) {
-                add_chunks<T>(weights, oldest(), apart, input, chunks, own,
-                              [&] { wait(); });
+                add_chunks<T>(weights, oldest(), apart, input, chunks, own, [&] { wait(); });
             };
             if (!scaled) {
                 add(PlainChunk(), box_bytes(false));

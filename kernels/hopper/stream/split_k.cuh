@@ -91,8 +91,7 @@ template <typename Pipeline> class SplitK {
     }
 
     // The same where a block has just one tile, in fewer registers.
-    template <typename Product>
-    __device__ void sum_only_tile(const Product &product) {
+    template <typename Product> __device__ void sum_only_tile(const Product &product) {
         static_assert(Pipeline::kStages == 1,
                       "each stage is multiplied before the next is fetched");
         const SplitTile tile = product.find(blockIdx.x);
