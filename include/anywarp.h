@@ -310,7 +310,7 @@ typedef struct aw_fp8_desc {
  * residual.
  *
  * As the `norm` of aw_linear or aw_moe it runs first, and its y must be exactly that call's x. For
- * one token on Hopper it then needs no launch of its own, unless it works in place. */
+ * one token on Hopper it may then need no launch of its own, unless it works in place. */
 typedef struct aw_norm_desc {
     size_t struct_size;
     aw_tensor x;           /* [T, H] */

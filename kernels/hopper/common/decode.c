@@ -36,7 +36,8 @@ const char *aw_decode_moe_refusal(const aw_device_props *props, const aw_problem
     }
     if ((problem->hidden | problem->width) % k_multiple(aw_weight_dtype(problem)) != 0 ||
         problem->shared_width % k_multiple(problem->shared.down.view.dtype) != 0) {
-        return "the hidden size or an expert's width is not a multiple of 64, or of 128 in FP8 and "
+        return "the hidden size or an expert's width is not a multiple of 64, or of 128 in FP8, "
+               "int8 and "
                "int4";
     }
     return NULL;

@@ -23,7 +23,7 @@ static double lone_cost(const aw_device_props *props, const aw_problem *problem)
 
 static bool lone_fuses_norm(const aw_problem *problem, const aw_norm_desc *norm) {
     /* Not if the operands are swapped, or if a batch of weights has become more rows. */
-    return problem->product.m == 1 && norm->y.shape[0] == 1 && aw_lone_fuses_norm(problem, norm);
+    return problem->product.m == 1 && norm->y.shape[0] == 1 && aw_lone_fuses_norm(norm);
 }
 
 static aw_status lone_launch(void *gpu, const aw_problem *problem, void *workspace,

@@ -34,8 +34,8 @@ template <typename T, Kind kKind> class Inputs {
         cp_async_wait_all();
     }
 
-    // Up to 2048 columns, its order of summation is the norm kernel's.
     __device__ __forceinline__ void normalise_all() const {
+        static_assert(kThreads == AW_BLOCK_THREADS, "for the norm kernel's order of summation");
         const aw_lone_norm &norm = args_.norm;
         prefetch_line(unit_of(norm.weight, min(int(thread()), args_.inputs[0].row_units - 1)));
         Loaded first = load(thread());

@@ -2,7 +2,7 @@
  * shared memory. The next should begin to read as this one runs dry, and must start before any
  * block of this one ends: an empty SM would take two of its blocks, and have no room for the kernel
  * after. The blocks of a long kernel drift too far apart for that, so it lets the next start at
- * once. A short one does too, even before its own wait, since a launch takes as long as it does. */
+ * once. A short one does too, since a launch takes as long as it does. */
 #include "hopper/lone/launch.h"
 
 #include "core/sizes.h"
@@ -14,11 +14,10 @@
 enum {
     /* Most SMs are empty when gate-up starts, so it takes too much for two of its blocks to fit. */
     GATE_UP_BYTES = 114 * 1024,
-    OTHER_BYTES =
-        AW_HOPPER_SHARED_BYTES - 1024 - GATE_UP_BYTES, /* the system takes 1 KiB a block */
+    /* The system takes 1 KiB a block. */
+    OTHER_BYTES = AW_HOPPER_SHARED_BYTES - 1024 - GATE_UP_BYTES,
     LEAST_SLOTS = 6,
-    GROUP_UNITS = AW_LONE_GROUP / 8,
-    NORM_KERNEL_COLUMNS = AW_BLOCK_THREADS * 8
+    GROUP_UNITS = AW_LONE_GROUP / 8
 };
 
 static const aw_lone_pacing *const fitted = &aw_h100.lone_pacing;
@@ -57,9 +56,8 @@ aw_status aw_lone_describe(aw_gpu *gpu, const char *input, aw_weight weights, in
     return aw_encode_chunks(gpu, weights, chunks, &args->weights[source]);
 }
 
-bool aw_lone_fuses_norm(const aw_problem *problem, const aw_norm_desc *norm) {
-    if (norm->weight.dtype != norm->x.dtype ||
-        (problem->invariant && norm->x.shape[1] > NORM_KERNEL_COLUMNS)) {
+bool aw_lone_fuses_norm(const aw_norm_desc *norm) {
+    if (norm->weight.dtype != norm->x.dtype) {
         return false;
     }
     /* In place, block 0 would overwrite what other blocks have yet to read. */

@@ -15,7 +15,7 @@ aw_status aw_lone_describe(aw_gpu *gpu, const char *input, aw_weight weights, in
                            int source, aw_lone_args *args);
 
 /* Whether the linear kernel or the router can begin with this norm. */
-bool aw_lone_fuses_norm(const aw_problem *problem, const aw_norm_desc *norm);
+bool aw_lone_fuses_norm(const aw_norm_desc *norm);
 
 /* What those two take from their problem: its norm, and when they may read their weights. */
 void aw_lone_begin_call(const aw_problem *problem, bool constant_weights, aw_lone_args *args);

@@ -121,7 +121,7 @@ static int64_t lone_workspace(const aw_device_props *props, const aw_problem *pr
 
 static bool lone_fuses_norm(const aw_problem *problem, const aw_norm_desc *norm) {
     /* It is the router's prologue. */
-    return aw_router_reads_x(problem) && aw_lone_fuses_norm(problem, norm);
+    return aw_router_reads_x(problem) && aw_lone_fuses_norm(norm);
 }
 
 static const char *lone_refusal(const aw_device_props *props, const aw_problem *problem) {
