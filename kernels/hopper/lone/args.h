@@ -81,12 +81,12 @@ typedef struct aw_lone_args {
     /* PDL: stages that come into L2 before the wait; or -1 if all may be fetched by then. */
     int16_t prefetches;
     int8_t run_groups; /* 1 or 2 */
-    int8_t has_norm;
-    int8_t is_bare; /* the sums need no bias, no activation but SwiGLU, and no other type */
-    int8_t chained; /* batch invariance: each matrix's groups are summed as the tiled kernels do */
-    int8_t renormalize;
+    uint8_t has_norm;
+    uint8_t is_bare; /* the sums need no bias, no activation but SwiGLU, and no other type */
+    uint8_t chained; /* batch invariance: each matrix's groups are summed as the tiled kernels do */
+    uint8_t renormalize;
     int8_t logits_dtype; /* that the router rounds to */
-    int8_t has_short_scales;
+    uint8_t has_short_scales;
     aw_lone_norm norm;
     aw_routes routes;
     aw_view ids_copy, weights_copy; /* optional outputs of blocks that route */

@@ -27,7 +27,7 @@ static const aw_lone_pacing *const fitted = &aw_h100.lone_pacing;
 static int log_stage_groups(aw_dtype format, int64_t groups, bool chained) {
     const int64_t most = chained && format == AW_NVFP4 ? groups : groups + groups / 8;
     int log = AW_IS_PACKED(format) ? 3 : AW_IS_BYTES(format) ? 2 : 1;
-    while (aw_round_up(groups, 1 << log) > most) {
+    while (log > 0 && aw_round_up(groups, 1 << log) > most) {
         log--;
     }
     return log;

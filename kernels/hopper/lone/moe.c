@@ -89,7 +89,7 @@ static aw_status launch_down(const aw_moe_call *call, const uint32_t *keys) {
     args.weights_copy = aw_view_of(&problem->weights);
     args.logits = (const float *)call->logits.data;
     args.gate_logit = call->gate_logits;
-    args.renormalize = (int8_t)problem->router.scoring.renormalize;
+    args.renormalize = problem->router.scoring.renormalize != 0;
     args.bias = problem->routed.down_bias;
     args.is_bare = !args.bias.data;
     AW_TRY(aw_lone_describe(call->gpu, call->activations.data, problem->routed.down, AW_LONE_TILE_N,
