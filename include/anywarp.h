@@ -85,9 +85,9 @@ typedef enum aw_vendor_use {
     AW_VENDOR_OFF = 2
 } aw_vendor_use;
 
-/* Whether a GPU must give a token the same bits whatever its batch: the count of tokens, its place
- * among them, and the strides and alignment of all but the weights. The CPU always does. When on,
- * no tuning file changes the bits, and neither vendors' libraries nor FP8 activations are used. */
+/* Whether a token must have the same bits whatever its batch: the count of tokens, its place among
+ * them, and the strides and alignment of all but the weights. When on, no tuning file changes the
+ * bits, and neither vendors' libraries nor FP8 activations are used. */
 typedef enum aw_invariance {
     AW_INVARIANCE_DEFAULT = 0, /* off, unless ANYWARP_BATCH_INVARIANT is 1 */
     AW_INVARIANCE_ON = 1,

@@ -1,4 +1,4 @@
-"""The switch that makes a token's bits independent of its batch on a GPU."""
+"""The switch that makes a token's bits independent of its batch."""
 
 from anywarp import _native
 
@@ -7,7 +7,7 @@ def set_batch_invariant(mode: bool) -> None:
     """Whether later calls, on every thread, give a token the same bits whatever its batch.
 
     That covers the count of tokens, its place among them, and the strides and alignment of all but
-    the weights. The CPU always does so. A CUDA graph keeps the mode that it was captured in.
+    the weights. A CUDA graph keeps the mode that it was captured in.
     """
     if not isinstance(mode, bool):
         raise TypeError(f"mode must be a bool, not {type(mode).__name__}")

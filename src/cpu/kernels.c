@@ -92,7 +92,7 @@ const aw_loops *aw_fastest_loops(const aw_device_props *props, aw_dtype dtype) {
     static aw_status own##_launch(void *pool, const aw_problem *problem, void *workspace,          \
                                   aw_stream stream) {                                              \
         (void)stream;                                                                              \
-        return aw_is_product(problem) ? aw_cpu_product(pool, (own).loops, &problem->product)       \
+        return aw_is_product(problem) ? aw_cpu_product(pool, (own).loops, problem)                 \
                                       : aw_cpu_moe(pool, (own).loops, problem, workspace);         \
     }                                                                                              \
     CPU_KERNEL(moe, own, order, AW_OP_EXPERTS | AW_OP_MOE, aw_cpu_moe_workspace);                  \

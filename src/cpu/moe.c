@@ -159,6 +159,13 @@ static void gate_rows(const call *c, const bank *experts, const aw_route_group *
     }
 }
 
+/* Whether most experts in use will have one token or two, and none can have too many. */
+static bool decodes(const call *c, const bank *experts) {
+    const aw_problem *p = c->problem;
+    return !p->invariant && (p->tokens <= 2 || experts->expert_rows <= 0.5) &&
+           p->tokens * aw_max(p->top_k, 1) <= AW_DECODED_ROWS;
+}
+
 static void activate(void *user, int64_t index, aw_scratch *scratch) {
     const call *c = user;
     /* The shared expert's tasks are the longest, so they go first. */
@@ -176,7 +183,8 @@ static void activate(void *user, int64_t index, aw_scratch *scratch) {
                       .weights = aw_cpu_weights_at(mlp->gate.view, group->expert, column),
                       .rows = group->count,
                       .features = aw_min(experts->task_features, experts->width - column),
-                      .terms = c->problem->hidden};
+                      .terms = c->problem->hidden,
+                      .decodes = decodes(c, experts)};
     if (!mlp->gating.ungated) {
         block.second = aw_cpu_weights_at(mlp->up.view, group->expert, column);
     }
@@ -206,7 +214,8 @@ static void add_outputs(const call *c, const bank *experts, int64_t column, int6
                                             : NULL,
                                 .rows = sorted->groups[g].count,
                                 .features = columns,
-                                .terms = experts->width};
+                                .terms = experts->width,
+                                .decodes = decodes(c, experts)};
         aw_multiply(c->loops, &block, scratch);
         float bias[AW_MOST_FEATURES];
         const bool biased =
@@ -273,7 +282,7 @@ static void project(const call *c, const aw_tensor *x, const aw_weight *weights,
                                 .w = weights->view,
                                 .y = aw_matrices_of(output),
                                 .alpha = 1};
-    aw_cpu_multiply_all(c->pool, c->loops, &product, c->scratch);
+    aw_cpu_multiply_all(c->pool, c->loops, &product, c->problem->invariant, c->scratch);
 }
 
 /* The caller's ids and weights are optional, and may be narrower than those that we use. */

@@ -14,13 +14,22 @@ static bool is_short_sum(const aw_block *b, int64_t first) {
     return b->terms <= AW_SHORT_TERMS || b->terms - first < aw_line_terms(b->weights.values.dtype);
 }
 
+static bool suits_numbers(const aw_block *b) {
+    const aw_dtype dtype = b->weights.values.dtype;
+    return b->decodes && b->terms % AW_RUN_TERMS == 0 &&
+           (dtype == AW_INT4_G128 ||
+            (AW_IS_BYTES(dtype) && 1 << b->weights.scales.column_shift == AW_RUN_TERMS));
+}
+
 /* For the terms from `first` on. The loops among which the rows and the layout choose give the same
  * bits. */
 static const aw_loop *loop_for(const aw_loops *loops, aw_cpu_matrix weights, const aw_block *b,
                                int64_t first) {
     const int64_t rows = b->rows;
     if (AW_IS_QUANTISED(weights.dtype)) {
-        return &loops->panels;
+        const aw_loop *few =
+            AW_IS_INT4(weights.dtype) ? &loops->int4_numbers : &loops->byte_numbers;
+        return few->multiply && suits_numbers(b) ? few : &loops->panels;
     }
     const bool is_short = is_short_sum(b, first);
     if (aw_has_dense_rows(weights) && !is_short && rows <= loops->most_for_dots) {
@@ -116,8 +125,9 @@ static int64_t slice_terms(const aw_loops *loops, const aw_block *b, int64_t mos
     const int64_t left = b->terms - first;
     const aw_dtype dtype = b->weights.values.dtype;
     if (AW_IS_QUANTISED(dtype)) {
+        const bool by_panels = loop_for(loops, b->weights.values, b, first) == &loops->panels;
         const int64_t runs = aw_max(CACHED_WORDS / AW_RUN_TERMS / b->rows, 2);
-        return aw_min(left, aw_min(runs * AW_RUN_TERMS, most_words));
+        return aw_min(left, by_panels ? aw_min(runs * AW_RUN_TERMS, most_words) : most_words);
     }
     const int64_t whole = is_short_sum(b, first) ? left : left - left % aw_line_terms(dtype);
     const int64_t words = b->rows > CACHED_ROWS ? aw_min(most_words, AW_PIECE_WORDS) : most_words;

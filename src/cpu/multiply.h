@@ -28,6 +28,9 @@ typedef struct aw_block {
     aw_cpu_weights second; /* of the same format, if it has data */
     const char *next;      /* weights that the thread will want next, or NULL */
     int64_t rows, features, terms;
+    /* Allows an order that is quicker for an input or two, with up to AW_DECODED_ROWS. It must not
+     * follow from `rows`, which other tokens' routes change. */
+    bool decodes;
 } aw_block;
 
 /* Where the sums of a block's second weights begin, and so the most features that it may have. */

@@ -13,6 +13,7 @@ typedef struct job {
     aw_product product;
     const aw_loops *loops;
     int64_t task_rows, task_features;
+    bool decodes;
 } job;
 
 typedef struct part {
@@ -59,7 +60,8 @@ static void end_rows(const job *j, const part *own, aw_scratch *scratch) {
 
 static void compute_part(const job *j, const part *own, aw_scratch *scratch) {
     const aw_product *p = &j->product;
-    aw_block block = {.rows = own->rows, .features = own->columns, .terms = p->k};
+    aw_block block = {
+        .rows = own->rows, .features = own->columns, .terms = p->k, .decodes = j->decodes};
     if (p->k > 0) {
         block.inputs = aw_cpu_corner(aw_cpu_matrix_at(p->x, own->matrix), own->row, 0);
         block.weights = aw_cpu_weights_at(p->w, own->matrix, own->column);
@@ -135,10 +137,11 @@ static int64_t share_out(job *j, bool grouped, int64_t down, int threads) {
 }
 
 void aw_cpu_multiply_all(aw_pool *pool, const aw_loops *loops, const aw_product *product,
-                         aw_scratch *scratch) {
+                         bool invariant, aw_scratch *scratch) {
     const bool grouped = product->offsets.dtype != AW_DTYPE_NONE;
     job j = {.product = turned_to_suit(product), .loops = loops};
     const aw_product *p = &j.product;
+    j.decodes = !invariant && p->m <= 2;
     const int threads = aw_threads_for(pool, (double)p->m * (double)p->n * (double)p->k *
                                                  (double)(grouped ? 1 : p->batch));
     int64_t down = aw_ceil_div(p->m, AW_MOST_ROWS);
@@ -152,10 +155,10 @@ void aw_cpu_multiply_all(aw_pool *pool, const aw_loops *loops, const aw_product 
                     grouped ? run_grouped_task : run_dense_task, &j, scratch);
 }
 
-aw_status aw_cpu_product(aw_pool *pool, const aw_loops *loops, const aw_product *product) {
+aw_status aw_cpu_product(aw_pool *pool, const aw_loops *loops, const aw_problem *problem) {
     aw_scratch *scratch = NULL;
     AW_TRY(aw_borrow_scratch(pool, &scratch));
-    aw_cpu_multiply_all(pool, loops, product, scratch);
+    aw_cpu_multiply_all(pool, loops, &problem->product, problem->invariant, scratch);
     aw_return_scratch(pool, scratch);
     return AW_OK;
 }

@@ -316,6 +316,62 @@ static void every_loop_has_one_order_whatever_the_scratch_held(void **state) {
     }
 }
 
+/* FP8 codes of 2 to 7.5, or int4 records with a scale of 1, so that sums of small inputs are exact.
+ */
+static aw_cpu_weights whole_weights(aw_dtype dtype, int64_t terms, int64_t features,
+                                    uint8_t *bytes) {
+    static float one = 1;
+    const int64_t record = AW_INT4_RECORD_BYTES(AW_INT4_G128);
+    const bool packed = dtype == AW_INT4_G128;
+    const int64_t row_bytes = packed ? terms / AW_RUN_TERMS * record / AW_ROW_TILE : terms;
+    random_state random = {1};
+    for (int64_t i = 0; i < features * row_bytes; i++) {
+        const int64_t drawn = random_below(&random, 256);
+        const uint8_t word[] = {(uint8_t)(drawn % 17), 0, 0x80, 0x3F};
+        bytes[i] = !packed                               ? (uint8_t)(0x40 | (drawn & 0x8F))
+                   : i % record < AW_RECORD_NUMBER_BYTES ? (uint8_t)drawn
+                                                         : word[i % 4];
+    }
+    return (aw_cpu_weights){
+        {(char *)bytes, dtype, row_bytes, 1},
+        {.data = packed ? NULL : (char *)&one, .dtype = AW_F32, .column_shift = 7}};
+}
+
+/* The count of an expert's rows follows from other tokens' routes. */
+static void decoding_has_one_order_for_any_count_of_rows(void **state) {
+    const aw_loops *loops = usable_or_skipped(state)->loops;
+    enum { TERMS = 35 * AW_RUN_TERMS, FEATURES = 72 };
+    static const int64_t counts[] = {2, 3, 9, AW_DECODED_ROWS};
+    static uint8_t bytes[FEATURES * TERMS];
+    static float inputs[TERMS];
+    static aw_scratch scratch;
+    random_state random = {2};
+    for (int i = 0; i < 4; i++) {
+        const bool exact = i % 2;
+        for (int term = 0; term < TERMS; term++) {
+            inputs[term] = (float)(random_below(&random, 17) - 8) / (exact ? 1.0F : 7.0F);
+        }
+        aw_block block = {
+            .inputs = {(char *)inputs, AW_F32, 0, sizeof *inputs},
+            .weights = whole_weights(i < 2 ? AW_F8_E4M3 : AW_INT4_G128, TERMS, FEATURES, bytes),
+            .rows = 1,
+            .features = FEATURES,
+            .terms = TERMS,
+            .decodes = !exact};
+        float wanted[FEATURES];
+        aw_multiply(loops, &block, &scratch);
+        memcpy(wanted, scratch.sums[0], sizeof wanted);
+        block.decodes = true;
+        for (int count = 0; count < COUNT_OF(counts); count++) {
+            block.rows = counts[count];
+            aw_multiply(loops, &block, &scratch);
+            for (int64_t row = 0; row < block.rows; row++) {
+                assert_memory_equal(scratch.sums[row], wanted, sizeof wanted);
+            }
+        }
+    }
+}
+
 /* Every third feature has one, each in another place. The other codes are the largest numbers. */
 static void an_fp8_nan_spoils_only_its_feature(void **state) {
     const aw_loops *loops = usable_or_skipped(state)->loops;
@@ -338,6 +394,14 @@ static void an_fp8_nan_spoils_only_its_feature(void **state) {
         for (int64_t i = 0; i < block.rows * FEATURES; i++) {
             assert_same_value(scratch.sums[i / FEATURES][i % FEATURES], i % 3 ? 0 : NAN);
         }
+    }
+    block.decodes = true;
+    block.terms = AW_RUN_TERMS;
+    block.rows = 3;
+    aw_multiply(loops, &block, &scratch);
+    for (int64_t i = 0; i < block.rows * FEATURES; i++) {
+        const int64_t f = i % FEATURES;
+        assert_same_value(scratch.sums[i / FEATURES][f], f % 3 || f / 3 >= block.terms ? 0 : NAN);
     }
 }
 
@@ -535,6 +599,7 @@ int main(void) {
         FOR_EACH_SET(silu_is_right_over_the_whole_range),
         FOR_EACH_SET(products_across_each_edge_of_a_block),
         FOR_EACH_SET(every_loop_has_one_order_whatever_the_scratch_held),
+        FOR_EACH_SET(decoding_has_one_order_for_any_count_of_rows),
         FOR_EACH_SET(an_fp8_nan_spoils_only_its_feature),
         FOR_EACH_SET(experts_with_few_and_with_many_rows),
         FOR_EACH_SET(quantised_products_across_each_edge),

@@ -105,6 +105,7 @@ static inline quad sum_quads(vector v) {
     return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
 }
 
+#define SUMS_NUMBERS
 #define LOOPS aw_avx2_loops
 #include "cpu/loops/template.h"
 #else

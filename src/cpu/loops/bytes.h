@@ -21,7 +21,18 @@ INSTANCE vector bytes_to_f16(aw_dtype dtype, vector pairs, bool high) {
     return (vector)((half_bits)((moved + negative) ^ negative) | ((half_bits)moved & 0x8000));
 }
 
-/* A vector from each of LANES rows. `largest` keeps the largest magnitudes, under a sign of 1. */
+/* The largest magnitudes so far, under a sign of 1. */
+INSTANCE vector note_magnitudes(vector largest, vector pairs) {
+    return larger_bytes(largest, (vector)((half_bits)pairs | 0x8080));
+}
+
+/* All ones in each pair of those that has a NaN. */
+INSTANCE half_integers fp8_nans(vector largest) {
+    const half_bits bits = (half_bits)largest;
+    return (bits >> 8 == 0xFF) | ((bits & 0xFF) == 0xFF);
+}
+
+/* A vector from each of LANES rows. */
 INSTANCE void turn_vectors(aw_dtype dtype, const char *const *rows, int64_t at, int64_t part,
                            panel_row *to, vector *largest) {
     vector pairs[LANES];
@@ -30,7 +41,7 @@ INSTANCE void turn_vectors(aw_dtype dtype, const char *const *rows, int64_t at, 
     UNROLLED for (int64_t i = 0; i < LANES; i++) {
         to[2 * i][part] = bytes_to_f16(dtype, pairs[i], false);
         to[2 * i + 1][part] = bytes_to_f16(dtype, pairs[i], true);
-        *largest = larger_bytes(*largest, (vector)((half_bits)pairs[i] | 0x8080));
+        *largest = note_magnitudes(*largest, pairs[i]);
     }
 }
 
@@ -58,9 +69,7 @@ INSTANCE void turn_bytes(aw_dtype dtype, const char *const *strip, int64_t first
             turn_vectors(dtype, rows, 0, part, to, &largest);
         }
         if (dtype == AW_F8_E4M3) {
-            const half_bits bits = (half_bits)largest;
-            const half_integers is_nan = (bits >> 8 == 0xFF) | ((bits & 0xFF) == 0xFF);
-            panel[0][part] = (vector)((half_integers)panel[0][part] | is_nan);
+            panel[0][part] = (vector)((half_integers)panel[0][part] | fp8_nans(largest));
         }
     }
     catch_up(next, &own);

@@ -4,7 +4,8 @@
  * The loops multiply 32-bit words. A word is a float, or with the bf16 instructions two terms.
  *
  * Within a set, the order of a sum follows from the weights' format and the number of terms alone.
- * lanes.h gives it for unquantised weights, and panels.h for the rest. */
+ * lanes.h gives it for unquantised weights, and panels.h for the rest. Only numbers.h has another.
+ */
 #ifndef AW_CPU_LOOPS_LOOPS_H
 #define AW_CPU_LOOPS_LOOPS_H
 
@@ -20,6 +21,7 @@ enum {
     AW_MOST_FEATURES = 1024,
     AW_FEATURE_STEP = 32,  /* sums up to the next multiple of this may be overwritten */
     AW_STREAMED_ROWS = 64, /* the most inputs of `dots` and `columns` */
+    AW_DECODED_ROWS = 128, /* and of `numbers` */
     AW_STREAMED_WORDS = 4 * AW_PIECE_WORDS,
     /* Rows a power of two apart would compete for one set of the cache. */
     AW_ROW_PADDING = 16,
@@ -60,10 +62,11 @@ typedef struct aw_loops {
     /* Where this is set, it takes over for any weights but bf16. */
     const struct aw_loops *general;
 
-    aw_loop dots;                   /* few inputs; the weights have dense rows */
-    aw_loop columns, short_columns; /* few inputs; they have dense columns */
-    aw_loop chains, short_chains;   /* many inputs, or any other layout */
-    aw_loop panels;                 /* quantised weights */
+    aw_loop dots;                       /* few inputs; the weights have dense rows */
+    aw_loop columns, short_columns;     /* few inputs; they have dense columns */
+    aw_loop chains, short_chains;       /* many inputs, or any other layout */
+    aw_loop panels;                     /* quantised weights */
+    aw_loop byte_numbers, int4_numbers; /* optional: some of those, for few inputs */
 
     /* Writes the first terms of a matrix's first row as words, and zeros to fill AW_STAGED_TERMS.
      */

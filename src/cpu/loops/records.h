@@ -28,6 +28,10 @@ INSTANCE bit_vector group_words(record_rows from, int64_t group) {
                                   from.next_tile);
 }
 
+INSTANCE vector int4_scales(bit_vector words) {
+    return (vector)(words & ~(uint32_t)AW_ZERO_POINT_MASK);
+}
+
 /* A unit's share of it, to the first-level cache. */
 INSTANCE void fetch_next_record(record_rows from, int64_t record_bytes, int64_t unit) {
     const uintptr_t share =
@@ -60,7 +64,7 @@ static void turn_int4(aw_cpu_matrix from, int64_t features, panel_row *values, p
         }
         for (int64_t group = 0; group < AW_RECORD_GROUPS(from.dtype); group++) {
             const bit_vector words = group_words(rows, group);
-            scales[group][part] = (vector)(words & ~(uint32_t)AW_ZERO_POINT_MASK);
+            scales[group][part] = int4_scales(words);
             zeros[group][part] =
                 __builtin_convertvector((integers)words & AW_ZERO_POINT_MASK, vector);
         }

@@ -15,6 +15,8 @@
  *   zip                      interleaves elements within each 16 bytes, or else whole quads
  *   sum_quads                adds up a vector's quads, by halves
  *   unpack_bf16              only with UNPACKS_BF16: a quicker widening, in another order
+ *   SUMS_NUMBERS             where numbers.h is quicker than panels.h
+ *   int4_table, look_up_int4 only with LOOKS_UP_INT4: each q - z, and those of a unit
  *   GENERAL_LOOPS            only where a word is two bf16 terms */
 #include "cpu/loops/chains.h"
 #include "cpu/loops/columns.h"
@@ -22,6 +24,9 @@
 #include "cpu/loops/rows.h"
 #ifndef GENERAL_LOOPS
 #include "cpu/loops/panels.h"
+#endif
+#ifdef SUMS_NUMBERS
+#include "cpu/loops/numbers.h"
 #endif
 
 static int64_t spin(int64_t rounds) {
@@ -48,6 +53,12 @@ const aw_loops LOOPS = {
     .general = &GENERAL_LOOPS,
 #else
     .panels = {stage_for_panels, panels, AW_STREAMED_WORDS},
+#endif
+#ifdef SUMS_NUMBERS
+    .byte_numbers = {stage_for_bytes, numbers, NUMBERS_WORDS},
+#endif
+#ifdef LOOKS_UP_INT4
+    .int4_numbers = {stage_for_int4, numbers, NUMBERS_WORDS},
 #endif
     .dots = {stage_streamed, dots, AW_STREAMED_WORDS},
     .columns = {stage_streamed, columns, AW_STREAMED_WORDS},
