@@ -131,46 +131,41 @@
     X(blas.fp32_tflop_s, 51)
 /* clang-format on */
 
-enum { AT_ONCE = 1 << 20 }; /* a lead that is longer than any kernel that defers the next */
-
 /* NVIDIA's other cards are taken to rank the kernels as an H100 does. */
-AW_FITTED aw_h100_table aw_h100 = {
-    .factors = {.start = 1, .memory = 1, .processor = 1, .arithmetic = 1, .blocks = 2},
-    .processors = 132,
-    .processor_bytes_per_cycle = 13,
-    /* An H200 reads 2430, and an H100 1690. Nothing else sets the two apart here. */
-    .h200_like_bytes_per_cycle = 2200,
-    /* From a joint search on an H100, over a decoded token's layers in each format. Those for 16
-     * bits, and byte_unpacking, were also fitted on an H200. */
-    .pacing = {.linear_lead = {4, 2},
-               .gate_up_lead = {8, 5},
-               .longest_linear = 8,
-               .longest_down = 3,
-               .linear_late_warps = 1,
-               .prefetch_late_warps = 3,
-               .gate_up_early_warps = {1, 2},
-               .down_early_eighths = 7,
-               .linear_late_gap = 4,
-               .routed_gap = {3, 6},
-               .down_late_gap = 2,
-               .inputs_first = 400,
-               .given_plan = 4000,
-               .routed_plan = 5200,
-               .byte_unpacking = 5000,
-               .down_ahead = 8000},
-    /* From searches on an H100 and an H200, over whole tokens, shards and single calls. */
-    .lone_pacing = {.paces = {[AW_LONE_LINEAR] = {{2800, AT_ONCE, 1, 0},
-                                                  {2800, 10000, 2, 0},
-                                                  {2000, 1500, 2, 2}},
-                              [AW_LONE_ROUTER] = {{4000, AT_ONCE, 2, 1}},
-                              [AW_LONE_GATE_UP] = {{8000, 7000, 1, 0},
-                                                   {5500, 5500, 2, 0},
-                                                   {5500, 9500, 2, 0}},
-                              [AW_LONE_DOWN] = {{2800, 6000, 1, 0},
-                                                {2800, 2300, 1, 0},
-                                                {2800, 6000, 1, 0}}},
-                    .longest_cycles = 60000},
-    AW_H100_COSTS(INITIALISER)};
+AW_FITTED aw_h100_table aw_h100 =
+    {.factors = {.start = 1, .memory = 1, .processor = 1, .arithmetic = 1, .blocks = 2},
+     .processors = 132,
+     .processor_bytes_per_cycle = 13,
+     /* An H200 reads 2430, and an H100 1690. Nothing else sets the two apart here. */
+     .h200_like_bytes_per_cycle = 2200,
+     /* From a joint search on an H100, over a decoded token's layers in each format. Those for 16
+      * bits, and byte_unpacking, were also fitted on an H200. */
+     .pacing = {.linear_lead = 4,
+                .gate_up_lead = {8, 5},
+                .longest_linear = 8,
+                .longest_down = 3,
+                .linear_late_warps = 1,
+                .prefetch_late_warps = 3,
+                .gate_up_early_warps = {1, 2},
+                .down_early_eighths = 7,
+                .linear_late_gap = 4,
+                .routed_gap = {3, 6},
+                .down_late_gap = 2,
+                .inputs_first = 400,
+                .given_plan = 4000,
+                .routed_plan = 5200,
+                .byte_unpacking = 5000,
+                .down_ahead = 8000},
+     /* From searches on an H100 and an H200, over whole tokens, shards and single calls. */
+     .lone_pacing =
+         {.paces = {[AW_LONE_LINEAR] = {{2800, 4000, 1, .short_cycles = 8000},
+                                        {4000, 10000, 2},
+                                        {2000, 1500, 2, .prefetches = 2}},
+                    [AW_LONE_ROUTER] = {{4000, 0, 2, .prefetches = 1, .short_cycles = 60000}},
+                    [AW_LONE_GATE_UP] = {{5500, 8500, 1}, {8000, 5500, 2}, {5500, 9500, 2}},
+                    [AW_LONE_DOWN] = {{2800, 3500, 1}, {5500, 2300, 1}, {2800, 6000, 1}}},
+          .longest_cycles = 60000},
+     AW_H100_COSTS(INITIALISER)};
 
 /* ---- Iluvatar BI-V100: all from timings that others have published ---- */
 

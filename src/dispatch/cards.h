@@ -92,7 +92,7 @@ typedef struct aw_stream_gemv_costs {
 typedef struct aw_pacing_numbers {
     /* What is left to read when the next kernel may start, in stages for every warp on the card.
      * Gate-up's is long because down has a plan to make, which is slow while memory is busy. */
-    int linear_lead[2]; /* if the weights are fetched early, and if only prefetched */
+    int linear_lead;
     int gate_up_lead[2];
     int longest_linear; /* that defers the next kernel, in the same unit */
     int longest_down;   /* likewise, in pieces of work for each warp */
@@ -123,7 +123,8 @@ typedef struct aw_lone_pace {
     int in_flight_cycles;
     int lead_cycles; /* that are left to fetch when the next kernel may start */
     int run_groups;
-    int prefetches; /* stages, of weights that are not marked constant */
+    int prefetches;   /* stages, of weights that are not marked constant */
+    int short_cycles; /* up to which a kernel lets the next start at once */
 } aw_lone_pace;
 
 typedef struct aw_lone_pacing {

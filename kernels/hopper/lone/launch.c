@@ -134,9 +134,9 @@ static int64_t block_count(const aw_device_props *props, aw_lone_kind kind,
     const int64_t tiles = kind == AW_LONE_DOWN      ? p[0].tiles
                           : kind == AW_LONE_GATE_UP ? (int64_t)args->top_k * p[0].tiles + p[1].tiles
                                                     : p[0].tiles + p[1].tiles;
-    /* Two even rounds might leave too many SMs idle. */
-    return kind == AW_LONE_DOWN ||
-                   (kind == AW_LONE_LINEAR && tiles > (int64_t)2 * props->processors)
+    /* Two even rounds might leave too many SMs idle for unpacking. */
+    const int64_t uneven = AW_IS_QUANTISED(p[0].dtype) ? 2 * props->processors : 0;
+    return kind == AW_LONE_DOWN || (kind == AW_LONE_LINEAR && tiles > uneven)
                ? aw_even_blocks(tiles, props->processors)
                : aw_min(tiles, props->processors);
 }
@@ -169,7 +169,9 @@ static void set_pace(const aw_device_props *props, aw_lone_kind kind, int64_t bl
     }
     const double stage_cycles = p[0].fetch_bytes / block_bytes_per_cycle;
     const double lead = stages - pace->lead_cycles / stage_cycles;
-    args->lead = (int16_t)(stages * stage_cycles > fitted->longest_cycles ? 0 : fmax(lead, 0));
+    const double cycles = stages * stage_cycles;
+    const bool defers = cycles > pace->short_cycles && cycles <= fitted->longest_cycles;
+    args->lead = (int16_t)(defers ? fmax(lead, 0) : 0);
     if (args->prefetches == 0) {
         args->prefetches = (int16_t)aw_min(pace->prefetches, tile_stages(p));
     }

@@ -62,7 +62,7 @@ aw_stream_pacing aw_linear_pacing(const aw_device_props *props, const aw_stream_
     const int64_t bytes = aw_ceil_div(p->n, AW_ROW_TILE) * p->chunks * AW_ROW_TILE_BYTES(p->dtype);
     /* Where these weights are not read early, the next call's are taken to be alike. */
     if (early && (double)bytes <= stages_bytes(props, fitted->longest_linear)) {
-        set_lead(&pacing, config, p, fitted->linear_lead[reads == AW_PREFETCH_EARLY]);
+        set_lead(&pacing, config, p, fitted->linear_lead);
     } else {
         pacing.lead_at_once = 1;
     }
