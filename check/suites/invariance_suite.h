@@ -1,5 +1,5 @@
-/* Tests that a token's bits depend neither on its batch nor on strides: on the CPU as it is, and on
- * a GPU with aw_invariance, where a kernel without an order gets no cases. */
+/* Tests that a token's bits depend neither on its batch nor on strides: with aw_invariance, where a
+ * kernel without an order gets no cases. */
 #ifndef AW_CHECK_SUITES_INVARIANCE_SUITE_H
 #define AW_CHECK_SUITES_INVARIANCE_SUITE_H
 

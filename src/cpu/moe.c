@@ -8,8 +8,8 @@
  *      to its token's sum, and writes those columns of y, which may by then overwrite x.
  *
  * The shared expert is a second bank, of one expert to which every token has a route. A token's sum
- * runs in the order of its experts and belongs to one task, so neither the threads nor the batch
- * change its bits; and the tasks of step 4 are equal, however the routes fall. */
+ * runs in the order of its experts and belongs to one task, so neither the threads nor other
+ * tokens' routes change its bits; and the tasks of step 4 are equal, however the routes fall. */
 #include "cpu/moe.h"
 
 #include "core/elements.h"
