@@ -67,7 +67,7 @@ def test_every_option_and_preset_is_documented(command: str, page: str, required
     text = (docs / f"{page}.md").read_text(encoding="utf-8")
     section = text.split(f"\n## anywarp {command}\n")[1].split("\n## ")[0]
     for option in options:
-        assert re.search(f"{option}(?![a-z-])", section), option
+        assert f"\n| `{option}" in section
     for preset in result.stdout.split("Presets: ")[1].strip().split(", "):
         assert f"\n| `{preset}`" in (docs / "models.md").read_text(encoding="utf-8")
 
