@@ -7,7 +7,7 @@
 enum { FEW_EDGES = 6, ALL_EDGES = 14 };
 
 bool invariance_fit(const fixture *fix, test_case *spec, int64_t tokens, int64_t parts) {
-    spec->invariant = true;
+    spec->invariant = fixture_is_on_gpu(fix) || fix->format_count > 0;
     spec->tokens = 1;
     fixture_fit_tokens(fix, spec);
     const bool accepted = fixture_accepts(fix, spec);

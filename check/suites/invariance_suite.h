@@ -1,5 +1,6 @@
-/* Tests that a token's bits depend neither on its batch nor on strides: with aw_invariance, where a
- * kernel without an order gets no cases. */
+/* Tests that a token's bits depend neither on its batch nor on strides: with aw_invariance, and on
+ * the CPU without it too unless the weights are quantised. A kernel without an order gets no cases.
+ */
 #ifndef AW_CHECK_SUITES_INVARIANCE_SUITE_H
 #define AW_CHECK_SUITES_INVARIANCE_SUITE_H
 

@@ -510,7 +510,8 @@ static int launches_of_norm(test_device *device, test_case spec) {
 /* The norm's conformance cases count on these limits to reach both ways of running it. */
 static void hopper_fuses_the_norm_of_one_token(void **state) {
     (void)state;
-    static const int sizes[][3] = {{1, 8256, 0}, {2, 64, 1}, {1, 64, 0}, {1, 2048, 0}};
+    static const int sizes[][3] = {
+        {1, 8256, 0}, {1, 8192, 0}, {2, 64, 1}, {1, 64, 0}, {1, 2048, 0}};
     test_device device = {.context = open_gpu(0)};
     device.props = aw_context_props(device.context);
     ASSERT_OK(aw_stream_create(device.context, &device.stream));
