@@ -163,7 +163,7 @@ static void gate_rows(const call *c, const bank *experts, const aw_route_group *
 static bool decodes(const call *c, const bank *experts) {
     const aw_problem *p = c->problem;
     return !p->invariant && (p->tokens <= 2 || experts->expert_rows <= 0.5) &&
-           p->tokens * aw_max(p->top_k, 1) <= AW_DECODED_ROWS;
+           p->tokens * p->top_k <= AW_DECODED_ROWS;
 }
 
 static void activate(void *user, int64_t index, aw_scratch *scratch) {

@@ -119,15 +119,17 @@ static bool is_same_order(const aw_scales *a, const aw_scales *b) {
 }
 
 /* As many as keep the inputs in the second-level cache, where the loop leaves a choice. */
-static int64_t slice_terms(const aw_loops *loops, const aw_block *b, int64_t most_words,
-                           int64_t first) {
+static int64_t slice_terms(const aw_loops *loops, const aw_loop *loop, const aw_block *b,
+                           int64_t most_words, int64_t first) {
     enum { CACHED_ROWS = 32, CACHED_WORDS = CACHED_ROWS * AW_PIECE_WORDS };
     const int64_t left = b->terms - first;
     const aw_dtype dtype = b->weights.values.dtype;
-    if (AW_IS_QUANTISED(dtype)) {
-        const bool by_panels = loop_for(loops, b->weights.values, b, first) == &loops->panels;
+    if (loop == &loops->panels) {
         const int64_t runs = aw_max(CACHED_WORDS / AW_RUN_TERMS / b->rows, 2);
-        return aw_min(left, by_panels ? aw_min(runs * AW_RUN_TERMS, most_words) : most_words);
+        return aw_min(left, aw_min(runs * AW_RUN_TERMS, most_words));
+    }
+    if (AW_IS_QUANTISED(dtype)) {
+        return aw_min(left, most_words);
     }
     const int64_t whole = is_short_sum(b, first) ? left : left - left % aw_line_terms(dtype);
     const int64_t words = b->rows > CACHED_ROWS ? aw_min(most_words, AW_PIECE_WORDS) : most_words;
@@ -161,7 +163,7 @@ void aw_multiply(const aw_loops *loops, const aw_block *b, aw_scratch *scratch) 
         const aw_loop *second =
             two ? loop_for(loops, b->second.values, b, slice.first_term) : first;
         const int64_t most_words = aw_min(first->most_words, second->most_words);
-        slice.terms = slice_terms(loops, b, most_words, slice.first_term);
+        slice.terms = slice_terms(loops, first, b, most_words, slice.first_term);
         take_weights(&slice, &b->weights, (float *)scratch->sums);
         stage_inputs(first, b, &slice, scratch);
         if (two) {
