@@ -95,12 +95,17 @@ typedef struct aw_product_args {
     aw_view route_weights; /* that it may put on the input */
 } aw_product_args;
 
+typedef struct aw_norm_form {
+    int32_t columns;
+    float epsilon;
+    float weight_offset; /* 1 for a zero-centred weight, or else 0 */
+} aw_norm_form;
+
 /* As aw_norm_desc. */
 typedef struct aw_norm_args {
     aw_view x, residual, weight, sum, y;
-    int32_t rows, columns;
-    float epsilon;
-    float weight_offset; /* 1 for a zero-centred weight, or else 0 */
+    int32_t rows;
+    aw_norm_form form;
 } aw_norm_args;
 
 /* y[t] = the weighted sum of token t's rows, plus the shared expert's row times its gate. */

@@ -23,14 +23,14 @@ template <typename T> __device__ inline float sum_of_squares(const Chunk<T> &h) 
     return sum;
 }
 
-// `norm` has these fields of aw_norm_args.
-template <typename Norm> __device__ inline float norm_scale(const Norm &norm, float squares) {
+__device__ inline float norm_scale(const aw_norm_form &norm, float squares) {
     return quick_rsqrt(fmaf(squares, quick_reciprocal(norm.columns), norm.epsilon));
 }
 
 // weight(i) gives that of the chunk's element i.
-template <typename T, typename Norm, typename Weight>
-__device__ inline Chunk<T> normalise(const Norm &norm, Chunk<T> h, float scale, Weight weight) {
+template <typename T, typename Weight>
+__device__ inline Chunk<T> normalise(const aw_norm_form &norm, Chunk<T> h, float scale,
+                                     Weight weight) {
 #pragma unroll
     for (int i = 0; i < Chunk<T>::kSize; ++i) {
         h.values[i] =

@@ -16,6 +16,9 @@ static const char *caps_refusal(const aw_caps *caps, const aw_problem *problem) 
     if (problem->invariant && caps->order == AW_NO_ORDER) {
         return "it is not batch-invariant";
     }
+    if (caps->one_token && problem->tokens > 1) {
+        return "it takes one token";
+    }
     if (aw_formats_in(problem) & ~caps->formats) {
         return caps->formats ? "it has no loader for this format of weights"
                              : "it takes no quantised weights";

@@ -44,7 +44,7 @@ typedef enum aw_sum_order {
     AW_NO_ORDER,
     AW_PORTABLE_ORDER,
     AW_HOPPER_ORDER,
-    AW_CPU_PLAIN_ORDER, /* the CPU keeps to these in every problem */
+    AW_CPU_PLAIN_ORDER,
     AW_CPU_AVX2_ORDER,
     AW_CPU_AVX512_ORDER,
     AW_CPU_AVX512_BF16_ORDER
@@ -56,6 +56,7 @@ typedef struct aw_caps {
     unsigned activations; /* of a product's epilogue, but for the identity; or of experts' gates */
     unsigned scores;      /* of a router */
     bool rounds_to_fp8; /* it always does, as aw_fp8_desc says, and so takes only calls with one */
+    bool one_token;     /* of experts or a block: it takes no more */
     aw_sum_order order;
 } aw_caps;
 

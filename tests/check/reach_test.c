@@ -38,7 +38,7 @@ static void assert_reaches(const aw_kernel *kernel, const fixture_test *test) {
     plan_test(kernel, test, AW_OP_MOE, count_case);
     assert_true(cases_of[ONE_TOKEN][0] > 0);
     /* No case was cut down to fewer tokens than the kernel takes. */
-    const int sizes = strstr(kernel->name, "_lone") ? A_FEW : SIZES;
+    const int sizes = kernel->caps.one_token ? A_FEW : SIZES;
     for (int size = ONE_TOKEN; size < sizes; size++) {
         assert_int_equal(cases_of[size][0], cases_of[ONE_TOKEN][0]);
         assert_int_equal(cases_of[size][1], cases_of[ONE_TOKEN][0]);

@@ -37,8 +37,7 @@ const char *aw_decode_moe_refusal(const aw_device_props *props, const aw_problem
     if ((problem->hidden | problem->width) % k_multiple(aw_weight_dtype(problem)) != 0 ||
         problem->shared_width % k_multiple(problem->shared.down.view.dtype) != 0) {
         return "the hidden size or an expert's width is not a multiple of 64, or of 128 in FP8, "
-               "int8 and "
-               "int4";
+               "int8 and int4";
     }
     return NULL;
 }
@@ -68,7 +67,7 @@ int64_t aw_even_blocks(int64_t tiles, int64_t most) {
 
 /* One block reads only so fast. The fewer tiles are left over from whole rounds, the more SMs are
  * idle, and memory with them. */
-double aw_idle_down_us(const aw_device_props *props, const aw_problem *problem) {
+static double idle_down_us(const aw_device_props *props, const aw_problem *problem) {
     enum { TILE_N = 16 };
     const double block_bytes =
         aw_bytes_per_weight(problem->routed.down.view.dtype) * TILE_N *
@@ -76,6 +75,11 @@ double aw_idle_down_us(const aw_device_props *props, const aw_problem *problem) 
     const double last_tiles = (double)((problem->hidden / TILE_N - 1) % props->processors + 1);
     return fmax(0, block_bytes / aw_h100.block_bytes_per_us -
                        last_tiles * block_bytes / aw_h100.bytes_per_us);
+}
+
+double aw_decode_moe_cost(const aw_device_props *props, const aw_problem *problem,
+                          const aw_rates *rates, int tile_m) {
+    return aw_cost_of_tiles(props, problem, rates, tile_m) + idle_down_us(props, problem);
 }
 
 static aw_span first_bytes(const aw_weight *weight) {

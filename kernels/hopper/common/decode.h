@@ -2,6 +2,7 @@
 #ifndef AW_HOPPER_COMMON_DECODE_H
 #define AW_HOPPER_COMMON_DECODE_H
 
+#include "dispatch/cards.h"
 #include "hopper/common/tma.h"
 
 /* NULL if they can stream the weights of a product of at most this many rows. */
@@ -18,8 +19,10 @@ aw_status aw_encode_chunks(aw_gpu *gpu, aw_weight weights, int box_chunks,
 /* As few as need no more rounds than `most` would, so that they end together. */
 int64_t aw_even_blocks(int64_t tiles, int64_t most);
 
-/* What down loses where its tiles, one for each 16 columns, leave SMs idle. */
-double aw_idle_down_us(const aw_device_props *props, const aw_problem *problem);
+/* aw_cost_of_tiles, and what down loses where its tiles, one for each 16 columns, leave SMs idle.
+ */
+double aw_decode_moe_cost(const aw_device_props *props, const aw_problem *problem,
+                          const aw_rates *rates, int tile_m);
 
 /* What gate-up has time to bring into L2 before its routes are known. */
 void aw_choose_prefetch(const aw_mlp *shared, bool self_routed, aw_span spans[AW_PREFETCHED_SPANS]);

@@ -59,11 +59,10 @@ typedef struct aw_lone_layout {
     int32_t scales;                   /* FP8 and int8: of each slot's groups and rows */
 } aw_lone_layout;
 
-/* As aw_norm_args, for one contiguous row. */
+/* One contiguous row of each, since whole views would cost misses of the constant cache. */
 typedef struct aw_lone_norm {
     char *x, *residual, *weight, *sum, *y;
-    int32_t columns;
-    float epsilon, weight_offset;
+    aw_norm_form form;
 } aw_lone_norm;
 
 /* What every launch reads comes first: each further 64 bytes cost a miss of the constant cache. */

@@ -45,7 +45,7 @@ template <typename T, Kind kKind> class Inputs {
             block_.inputs()[unit] = load(unit).h;
             squares += sum_of_squares(chunk_of<T>(block_.inputs()[unit]));
         }
-        const float scale = norm_scale(norm, block_sum(squares));
+        const float scale = norm_scale(norm.form, block_sum(squares));
 #pragma unroll 1
         for (int unit = thread(); unit < args_.inputs[0].units; unit += kThreads) {
             const bool inside = unit < args_.inputs[0].row_units;
@@ -53,7 +53,7 @@ template <typename T, Kind kKind> class Inputs {
                 first = {block_.inputs()[unit], __ldcg(unit_of(norm.weight, unit))};
             }
             const Chunk<T> gains = chunk_of<T>(first.weight);
-            const uint4 y = bytes_of(normalise(norm, chunk_of<T>(first.h), scale,
+            const uint4 y = bytes_of(normalise(norm.form, chunk_of<T>(first.h), scale,
                                                [&](int i) { return to_float(gains.values[i]); }));
             block_.inputs()[unit] = inside ? y : uint4{};
             if (blockIdx.x == 0 && inside) {

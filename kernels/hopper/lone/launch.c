@@ -73,8 +73,8 @@ void aw_lone_begin_call(const aw_problem *problem, bool constant_weights, aw_lon
     if (problem->norm) {
         args->has_norm = true;
         const aw_norm_args n = aw_norm_args_of(problem->norm);
-        args->norm = (aw_lone_norm){n.x.data, n.residual.data, n.weight.data, n.sum.data,
-                                    n.y.data, n.columns,       n.epsilon,     n.weight_offset};
+        args->norm =
+            (aw_lone_norm){n.x.data, n.residual.data, n.weight.data, n.sum.data, n.y.data, n.form};
     }
 }
 

@@ -54,10 +54,6 @@ static aw_lone_args expert_args(const aw_moe_call *call, const uint32_t *keys) {
                           .routes = call->routes};
 }
 
-static double routes_here(const aw_problem *problem) {
-    return (double)(problem->top_k * problem->experts) / (double)problem->global_experts;
-}
-
 static aw_status launch_gate_up(const aw_moe_call *call, const uint32_t *keys) {
     const aw_problem *problem = call->problem;
     const aw_mlp *routed = &problem->routed;
@@ -75,8 +71,8 @@ static aw_status launch_gate_up(const aw_moe_call *call, const uint32_t *keys) {
         AW_TRY(aw_lone_describe(call->gpu, problem->x.data, *sources[i],
                                 AW_LONE_TILE_N / (routed->gating.ungated ? 1 : 2), i, &args));
     }
-    return aw_lone_launch(call->gpu, AW_LONE_GATE_UP, problem->dtype, routes_here(problem), &args,
-                          call->stream);
+    return aw_lone_launch(call->gpu, AW_LONE_GATE_UP, problem->dtype, aw_experts_used(problem),
+                          &args, call->stream);
 }
 
 static aw_status launch_down(const aw_moe_call *call, const uint32_t *keys) {
@@ -96,7 +92,7 @@ static aw_status launch_down(const aw_moe_call *call, const uint32_t *keys) {
                             0, &args));
     AW_TRY(aw_lone_describe(call->gpu, call->shared_activations.data, problem->shared.down,
                             AW_LONE_TILE_N, 1, &args));
-    return aw_lone_launch(call->gpu, AW_LONE_DOWN, problem->dtype, routes_here(problem), &args,
+    return aw_lone_launch(call->gpu, AW_LONE_DOWN, problem->dtype, aw_experts_used(problem), &args,
                           call->stream);
 }
 
@@ -129,8 +125,8 @@ static const char *lone_refusal(const aw_device_props *props, const aw_problem *
     if (reason) {
         return reason;
     }
-    if (problem->tokens > 1 || problem->top_k > AW_LONE_MAX_ROUTES) {
-        return "it takes one token, with at most 32 routes";
+    if (problem->top_k > AW_LONE_MAX_ROUTES) {
+        return "it takes at most 32 routes";
     }
     const int64_t activations =
         problem->top_k * aw_round_up(problem->width, AW_LONE_GROUP) + problem->shared_width;
@@ -153,8 +149,7 @@ static double lone_cost(const aw_device_props *props, const aw_problem *problem)
                             .read_tb_s = aw_h100.lone.read_tb_s / slowness,
                             .reread_tb_s = aw_h100.lone.read_tb_s,
                             .tflop_s = aw_h100.stream_moe.tflop_s};
-    return aw_cost_of_tiles(props, problem, &rates, AW_LONE_TILE_N) +
-           aw_idle_down_us(props, problem);
+    return aw_decode_moe_cost(props, problem, &rates, AW_LONE_TILE_N);
 }
 
 const aw_kernel aw_moe_sm90_lone = {.name = "moe_sm90_lone",
@@ -169,4 +164,5 @@ const aw_kernel aw_moe_sm90_lone = {.name = "moe_sm90_lone",
                                     .caps = {.formats = AW_HOPPER_FORMATS,
                                              .activations = AW_GPU_ACTIVATIONS,
                                              .scores = AW_GPU_SCORES,
+                                             .one_token = true,
                                              .order = AW_HOPPER_ORDER}};

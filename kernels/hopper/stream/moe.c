@@ -218,8 +218,7 @@ static double stream_cost(const aw_device_props *props, const aw_problem *proble
                             .read_tb_s = aw_h100.stream_moe.read_tb_s[loader],
                             .reread_tb_s = aw_h100.stream_moe.read_tb_s[loader],
                             .tflop_s = aw_h100.stream_moe.tflop_s};
-    return aw_cost_of_tiles(props, problem, &rates, AW_STREAM_TILE_M) +
-           aw_idle_down_us(props, problem);
+    return aw_decode_moe_cost(props, problem, &rates, AW_STREAM_TILE_M);
 }
 
 const aw_kernel aw_moe_sm90_stream = {.name = "moe_sm90_stream",

@@ -15,14 +15,14 @@ aw_norm_args aw_norm_args_of(const aw_norm_desc *norm) {
                           .sum = rows_of(&norm->sum, rows),
                           .y = rows_of(&norm->y, rows),
                           .rows = (int32_t)rows,
-                          .columns = (int32_t)norm->x.shape[1],
-                          .epsilon = norm->epsilon,
-                          .weight_offset = norm->zero_centered ? 1 : 0};
+                          .form = {.columns = (int32_t)norm->x.shape[1],
+                                   .epsilon = norm->epsilon,
+                                   .weight_offset = norm->zero_centered ? 1 : 0}};
 }
 
 aw_status aw_gpu_norm(void *gpu, const aw_norm_desc *norm, aw_stream stream) {
     const aw_norm_args args = aw_norm_args_of(norm);
-    const int64_t chunks = aw_ceil_div(args.columns * aw_dtype_bytes(norm->x.dtype), 16);
+    const int64_t chunks = aw_ceil_div(args.form.columns * aw_dtype_bytes(norm->x.dtype), 16);
     const int64_t threads = aw_round_up(chunks, aw_gpu_props(gpu)->warp_lanes);
     const aw_launch launch = {.entry = aw_typed_entry(AW_ENTRY_norm_bf16, norm->x.dtype),
                               .blocks = args.rows,

@@ -18,23 +18,24 @@ template <typename T, bool kWhole> class NormRow {
         // The first chunk, and most rows have no more, stays in registers.
         Chunk<T> h = {};
         float weights[kSize] = {};
-        if (first < args_.columns) {
+        if (first < args_.form.columns) {
             load_weights(first, weights);
             h = write_sum(first);
         }
         float squares = sum_of_squares(h);
-        for (int column = first + step; column < args_.columns; column += step) {
+        for (int column = first + step; column < args_.form.columns; column += step) {
             squares += sum_of_squares(write_sum(column));
         }
 
-        const float scale = norm_scale(args_, block_sum(squares, warp_squares));
-        for (int column = first; column < args_.columns; column += step) {
+        const float scale = norm_scale(args_.form, block_sum(squares, warp_squares));
+        for (int column = first; column < args_.form.columns; column += step) {
             if (column != first) {
                 load_weights(column, weights);
                 h = adds() ? load(args_.sum, blockIdx.x, column)
                            : load(args_.x, blockIdx.x, column);
             }
-            store(args_.y, column, normalise(args_, h, scale, [&](int i) { return weights[i]; }));
+            store(args_.y, column,
+                  normalise(args_.form, h, scale, [&](int i) { return weights[i]; }));
         }
     }
 
@@ -49,7 +50,7 @@ template <typename T, bool kWhole> class NormRow {
 
     __device__ Chunk<T> load(const aw_view &view, int row, int column) const {
         return kWhole ? chunk_of<T>(vector_at(view, row, column))
-                      : load_chunk<T>(view, element<T>(view, row, 0), column, args_.columns);
+                      : load_chunk<T>(view, element<T>(view, row, 0), column, args_.form.columns);
     }
 
     __device__ void store(const aw_view &view, int column, const Chunk<T> &chunk) const {
@@ -61,7 +62,7 @@ template <typename T, bool kWhole> class NormRow {
             for (int i = 0; i < kSize; ++i) {
                 values[i] = to_float(chunk.values[i]);
             }
-            store_elements<T>(view, blockIdx.x, column, args_.columns - column, values);
+            store_elements<T>(view, blockIdx.x, column, args_.form.columns - column, values);
         }
     }
 
@@ -75,7 +76,8 @@ template <typename T, bool kWhole> class NormRow {
         } else {
 #pragma unroll
             for (int i = 0; i < kSize; ++i) {
-                weights[i] = *element<f32>(args_.weight, 0, min(column + i, args_.columns - 1));
+                weights[i] =
+                    *element<f32>(args_.weight, 0, min(column + i, args_.form.columns - 1));
             }
         }
     }
@@ -113,7 +115,7 @@ template <typename T, bool kWhole> class NormRow {
 template <typename T> __device__ void norm(const aw_norm_args &args) {
     __shared__ float warp_squares[kBlockWarps];
     const bool whole =
-        args.columns % Chunk<T>::kSize == 0 && args.weight.dtype == args.x.dtype &&
+        args.form.columns % Chunk<T>::kSize == 0 && args.weight.dtype == args.x.dtype &&
         args.x.vectors && args.weight.vectors && args.y.vectors &&
         (args.residual.data == nullptr || (args.residual.vectors && args.sum.vectors));
     pdl_wait();
