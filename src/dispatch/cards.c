@@ -41,6 +41,8 @@
     X(dense.split_k_store_us, 22.2e-5)                                                             \
     X(dense.memory_slowness, 1.13)                                                                 \
     X(dense.reread_slowness, 0.099)                                                                \
+    /* Breaks ties where memory sets the pace, as in the head, whose turned tiles lose 5%. */      \
+    X(dense.turned_slowness, 0.001)                                                                \
     X(rounding.start_us, 4.11)                                                                     \
     X(rounding.elements_per_us, 0.7e6)                                                             \
     /* Not fitted, but estimated from the MoE loops. */                                            \
@@ -156,11 +158,13 @@ AW_FITTED aw_h100_table aw_h100 =
                 .routed_plan = 5200,
                 .byte_unpacking = 5000,
                 .down_ahead = 8000},
-     /* From searches on an H100 and an H200, over whole tokens, shards and single calls. */
+     /* From searches on an H100 and an H200, over whole tokens, shards and single calls. A linear
+      * layer's lead has the margin that stream/pacing.c explains: with 4000 cycles a bf16 token is
+      * 1% faster, but a chain of like layers up to 35% slower. */
      .lone_pacing =
-         {.paces = {[AW_LONE_LINEAR] = {{2800, 4000, 1, .short_cycles = 8000},
+         {.paces = {[AW_LONE_LINEAR] = {{2800, 7000, 1, .prefetches = 2, .short_cycles = 8000},
                                         {4000, 10000, 2},
-                                        {2000, 1500, 2, .prefetches = 2}},
+                                        {2000, 5000, 2, .prefetches = 2}},
                     [AW_LONE_ROUTER] = {{4000, 0, 2, .prefetches = 1, .short_cycles = 60000}},
                     [AW_LONE_GATE_UP] = {{5500, 8500, 1}, {8000, 5500, 2}, {5500, 9500, 2}},
                     [AW_LONE_DOWN] = {{2800, 3500, 1}, {5500, 2300, 1}, {2800, 6000, 1}}},

@@ -75,6 +75,7 @@ typedef struct aw_dense_costs {
     /* For a tile, and then for each of its elements. */
     double epilogue_us, tma_store_us, general_store_us, split_k_store_us;
     double memory_slowness, reread_slowness; /* the second is added if clusters share weights */
+    double turned_slowness;
 } aw_dense_costs;
 
 /* kernels/hopper/stream/gemv.c. "Many" is an M above 8, and a token's figure is added M times. */

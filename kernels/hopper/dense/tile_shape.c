@@ -72,7 +72,8 @@ static double estimate(const search *s, aw_dense_shape shape) {
     const double work = waves * (ceil(s->k_chunks / shape.split_k) * step + epilogue);
     /* A batch's matrices are small, and their tiles are read together. */
     const bool rereads = p->batch == 1 && (s->turned ? n_tiles : m_tiles) > 1;
-    const double memory = s->memory_us * (c->memory_slowness + c->reread_slowness * rereads) +
+    const double memory = s->memory_us * (c->memory_slowness + c->reread_slowness * rereads +
+                                          c->turned_slowness * s->turned) +
                           (waves > 2 ? c->epilogue_us : epilogue);
     return c->start_us + c->unpack_start_us * s->scaled + c->pair_start_us * shape.paired +
            c->split_k_start_us * split + eighth_root(eighth_power(work) + eighth_power(memory));
