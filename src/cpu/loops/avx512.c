@@ -12,12 +12,12 @@ static inline vector multiply_add(vector sum, vector a, vector b) {
 
 #define LOOKS_UP_INT4
 
-/* Lane q holds q - z. The bound keeps bytes that aw_int4_pack did not write within the table. */
+/* Lane q holds q - z. The mask keeps bytes that aw_int4_pack did not write within the table. */
 static inline vector int4_table(unsigned z) {
-    static const float differences[] = {-16, -15, -14, -13, -12, -11, -10, -9, -8, -7, -6,
-                                        -5,  -4,  -3,  -2,  -1,  0,   1,   2,  3,  4,  5,
-                                        6,   7,   8,   9,   10,  11,  12,  13, 14, 15};
-    return _mm512_loadu_ps(differences + (z < 16 ? 16 - z : 0));
+    static const float differences[] = {-15, -14, -13, -12, -11, -10, -9, -8, -7, -6, -5,
+                                        -4,  -3,  -2,  -1,  0,   1,   2,  3,  4,  5,  6,
+                                        7,   8,   9,   10,  11,  12,  13, 14, 15};
+    return _mm512_loadu_ps(differences + (~z & 15));
 }
 
 static inline void look_up_int4(const char *unit, vector table, vector numbers[2]) {

@@ -143,56 +143,64 @@ static void stage_for_int4(aw_cpu_matrix row, int64_t terms, int64_t index, int6
 }
 #endif
 
-INSTANCE void add_number_rows(aw_dtype dtype, int rows, number_tile t, vector *totals) {
-    if (dtype == AW_F8_E4M3) {
-        add_byte_rows(AW_F8_E4M3, rows, t, totals);
-    } else if (dtype == AW_INT8_CHANNEL) {
-        add_byte_rows(AW_INT8_CHANNEL, rows, t, totals);
-    } else {
+/* Adds one step's features, from each part, to the sums of one or two inputs. */
+INSTANCE void add_number_tiles(aw_dtype dtype, int rows, number_tile t, float *to,
+                               int64_t part_step) {
+    for (int64_t first = 0; first < PARTS; first += PARTS / rows, t.features += PARTS / rows) {
+        vector totals[PARTS] = {0};
+        if (AW_IS_BYTES(dtype)) {
+            add_byte_rows(dtype, rows, t, totals);
+        } else {
 #ifdef LOOKS_UP_INT4
-        add_int4_rows(rows, t, totals);
+            add_int4_rows(rows, t, totals);
 #endif
+        }
+        const quad sums = sum_lanes_of_four(totals);
+        UNROLLED for (int64_t i = 0; i < PARTS; i++) {
+            to[i % rows * AW_SUMS_STRIDE + (first + i / rows) * part_step] += sums[i];
+        }
     }
 }
 
-static __attribute__((noinline)) quad sum_number_tile(int rows, const number_tile *t) {
-    vector totals[PARTS] = {0};
-    if (rows == 1) {
-        add_number_rows(t->slice->weights.dtype, 1, *t, totals);
-    } else {
-        add_number_rows(t->slice->weights.dtype, 2, *t, totals);
-    }
-    return sum_lanes_of_four(totals);
-}
-
-/* The terms are whole runs, each of which is a group. */
-static void numbers(const aw_slice *s) {
-    const int64_t together = aw_rows_together(s->weights.dtype);
+/* The type and the tile's rows are constants, which keeps divisions out of short tiles. */
+INSTANCE void numbers_as(aw_dtype dtype, const aw_slice *s) {
+    const int64_t together = aw_rows_together(dtype);
     const int64_t steps = aw_round_up(aw_ceil_div(s->features, PARTS), together);
     const int64_t lead =
         aw_round_up(aw_ceil_div(AHEAD_BYTES, aw_bytes_along(s->weights, s->terms)), together);
     for (int64_t step = 0; step < steps; step++) {
         int64_t features[PARTS]; /* past the end the last row, or row tile, is repeated */
-        for (int64_t f = 0; f < PARTS; f++) {
+        UNROLLED for (int64_t f = 0; f < PARTS; f++) {
             const int64_t row = step % together;
             features[f] = aw_min(f * steps + step - row, s->features - together) + row;
         }
-        number_tile t = {.slice = s, .ahead = (uintptr_t)(lead * s->weights.row_bytes)};
+        number_tile t = {
+            .slice = s, .features = features, .ahead = (uintptr_t)(lead * s->weights.row_bytes)};
         if (s->next && step + lead >= steps) {
             t.ahead += (uintptr_t)s->next - (uintptr_t)s->weights.data -
                        (uintptr_t)(steps * s->weights.row_bytes);
         }
         for (int64_t row = 0; row < s->rows; row += 2) {
-            const int rows = (int)aw_min(s->rows - row, 2);
+            float *to = s->sums + row * AW_SUMS_STRIDE + step;
             t.inputs = s->inputs + row * NUMBERS_STRIDE;
-            for (int64_t first = 0; first < PARTS; first += PARTS / rows) {
-                t.features = features + first;
-                const quad sums = sum_number_tile(rows, &t);
-                for (int64_t i = 0; i < PARTS; i++) {
-                    s->sums[(row + i % rows) * AW_SUMS_STRIDE + (first + i / rows) * steps +
-                            step] += sums[i];
-                }
+            if (row + 1 == s->rows) {
+                add_number_tiles(dtype, 1, t, to, steps);
+            } else {
+                add_number_tiles(dtype, 2, t, to, steps);
             }
         }
     }
 }
+
+/* In both, the terms are whole runs, each of which is a group. */
+static void byte_numbers(const aw_slice *s) {
+    if (s->weights.dtype == AW_F8_E4M3) {
+        numbers_as(AW_F8_E4M3, s);
+    } else {
+        numbers_as(AW_INT8_CHANNEL, s);
+    }
+}
+
+#ifdef LOOKS_UP_INT4
+static void int4_numbers(const aw_slice *s) { numbers_as(AW_INT4_G128, s); }
+#endif

@@ -55,10 +55,10 @@ const aw_loops LOOPS = {
     .panels = {stage_for_panels, panels, AW_STREAMED_WORDS},
 #endif
 #ifdef SUMS_NUMBERS
-    .byte_numbers = {stage_for_bytes, numbers, NUMBERS_WORDS},
+    .byte_numbers = {stage_for_bytes, byte_numbers, NUMBERS_WORDS},
 #endif
 #ifdef LOOKS_UP_INT4
-    .int4_numbers = {stage_for_int4, numbers, NUMBERS_WORDS},
+    .int4_numbers = {stage_for_int4, int4_numbers, NUMBERS_WORDS},
 #endif
     .dots = {stage_streamed, dots, AW_STREAMED_WORDS},
     .columns = {stage_streamed, columns, AW_STREAMED_WORDS},
