@@ -8,6 +8,7 @@ The target anywarp_programs builds both that and the command.
 import gc
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,15 @@ def why_no_gpu(tmp_path_factory: pytest.TempPathFactory) -> str | None:
     import torch  # slow to load, and most tests do without it
 
     return None if torch.cuda.is_available() else complaint
+
+
+@pytest.fixture
+def invariant() -> Iterator[None]:
+    import anywarp
+
+    anywarp.set_batch_invariant(True)
+    yield
+    anywarp.set_batch_invariant(False)
 
 
 @pytest.fixture(params=["cpu", "gpu"])

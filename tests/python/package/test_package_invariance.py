@@ -3,20 +3,12 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 
 import pytest
 import torch
 
 import anywarp
 from anywarp.integrations import fused
-
-
-@pytest.fixture
-def invariant() -> Iterator[None]:
-    anywarp.set_batch_invariant(True)
-    yield
-    anywarp.set_batch_invariant(False)
 
 
 def test_only_a_bool_sets_the_mode() -> None:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anywarp import _native
 from anywarp._checks import FLOATS
 from anywarp._torch import autocast_dtype, is_autocasting, is_compiling
 from anywarp.integrations.transformers.origins import recorded_name
@@ -94,10 +95,13 @@ def has_hook(module: nn.Module, but_recorder_of: str = "") -> bool:
 
 
 def needs_gradients(x: Tensor, module: nn.Module) -> bool:
-    """No reason to warn about: anywarp has no backward pass, and the model's own code has."""
+    """anywarp has no backward pass, and the model's own code has. Only a lost mode is news."""
     if not torch.is_grad_enabled():
         return False
-    return x.requires_grad or any(p.requires_grad for p in module.parameters())
+    needs = x.requires_grad or any(p.requires_grad for p in module.parameters())
+    if needs and not is_compiling() and _native.is_batch_invariant():
+        warn_left(module, "it needs gradients, and so is not batch-invariant; use torch.no_grad()")
+    return needs
 
 
 def warn_left(module: nn.Module, reason: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anywarp import _native
 from anywarp._parts import WeightParts
 from anywarp.integrations.transformers import blocks
 from anywarp.integrations.transformers.experts import why_not_back_end
@@ -120,6 +121,7 @@ def _settings(model: Any) -> list[Any]:
     """What is too slow to compare at every step."""
     config = model.config.get_text_config(decoder=True)
     found: list[Any] = [copy.deepcopy(vars(config)), torch.is_autocast_enabled()]
+    found.append(_native.is_batch_invariant())
     found += [option[1:] for option in _options(model)]
     for module in model.modules():
         found += [type(module), class_of(module).forward]
