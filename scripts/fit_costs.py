@@ -7,7 +7,7 @@ own functions, through the program that this builds:
     cmake --build build --target anywarp cost_model
 
 It changes no file. It does not fit the pacing, cuBLAS's bounds, or a number that no timed call
-depends on. It has been tested only on made-up times, not yet on a GPU.
+depends on. Nearer times need not rank the kernels better, so it also shows what their choice loses.
 """
 
 from __future__ import annotations
@@ -170,15 +170,30 @@ def least_squares(errors: Callable[[Vector], Vector], count: int) -> Vector:
     return at
 
 
-def fit(model: Model, timings: Sequence[Timing]) -> list[str]:
+def choices_over_best(timings: Sequence[Timing], costs: Vector) -> Vector:
+    """For each call, the time of the cheapest kernel over that of the fastest."""
+    calls: dict[str, list[tuple[float, float]]] = {}
+    for timing, cost in zip(timings, costs):
+        if np.isfinite(cost) and timing.us > 0:
+            calls.setdefault(timing.call, []).append((cost, timing.us))
+    return np.array([min(own)[1] / min(us for _, us in own) for own in calls.values()])
+
+
+def fit(model: Model, timings: Sequence[Timing], only: str) -> list[str]:
     """The lines to print."""
+    free = np.array([only in name for name in model.names])
+    if not free.any():
+        raise Refused(f"--only: no number's name has {only!r} in it")
     times = np.array([timing.us for timing in timings])
     kept = np.isfinite(model.costs(model.values)) & (times > 0)
     if not kept.any():
         raise Refused("the reports hold no time of one of our GPU kernels")
 
+    def costs(shifts: Vector) -> Vector:
+        return model.costs(model.values * np.exp(shifts * free))
+
     def errors(shifts: Vector) -> Vector:
-        found: Vector = np.log(model.costs(model.values * np.exp(shifts))[kept] / times[kept])
+        found: Vector = np.log(costs(shifts)[kept] / times[kept])
         return found
 
     shifts = least_squares(errors, len(model.names))
@@ -190,11 +205,15 @@ def fit(model: Model, timings: Sequence[Timing]) -> list[str]:
         own = (kernels == kernel) | (kernel == "all")
         figures = "".join(f"{np.sqrt(np.mean(e[own] ** 2)):8.3f}" for e in (before, after))
         lines.append(f"{kernel:<28}{own.sum():6}{figures}")
+    losses = [choices_over_best(timings, costs(own)) for own in (0 * shifts, shifts)]
+    lines += ["", f"{'Chosen over fastest':<34}{'before':>8}{'after':>8}"]
+    for name, summary in (("mean", np.mean), ("worst", np.max)):
+        lines.append(f"{name:<34}" + "".join(f"{summary(own):8.3f}" for own in losses))
     lines += ["", f"{'In AW_H100_COSTS':<50}{'old':>11}{'new':>11}"]
     for name, old, shift in zip(model.names, model.values, shifts):
         new = f"{old * np.exp(shift):.4g}" if shift else "-"
         lines.append(f"{name:<50}{old:11.4g}{new:>11}")
-    return [*lines, "", "A dash marks a number that these times say nothing of."]
+    return [*lines, "", "A dash marks a number that is held, or that these times say nothing of."]
 
 
 def main() -> None:
@@ -204,6 +223,7 @@ def main() -> None:
     parser.add_argument("reports", nargs="*", type=Path, help="of anywarp bench --json; or none")
     parser.add_argument("--build", type=Path, default=Path("build"), help="default: build")
     parser.add_argument("--device", default="gpu", help="to time without reports; default: gpu")
+    parser.add_argument("--only", default="", help="fit only the numbers with this in their names")
     options = parser.parse_args()
     build = options.build.resolve()
     try:
@@ -212,7 +232,7 @@ def main() -> None:
         paths = options.reports or measure(build / "anywarp", options.device, build / "fit_costs")
         card, processors, timings = read_reports(paths)
         with open_model(build / "cost_model", processors, timings) as model:
-            print(card, *fit(model, timings), sep="\n")
+            print(card, *fit(model, timings, options.only), sep="\n")
     except (OSError, Refused) as error:
         sys.exit(f"fit_costs: {error}")
 

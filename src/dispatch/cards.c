@@ -45,13 +45,13 @@
     X(dense.turned_slowness, 0.001)                                                                \
     X(rounding.start_us, 4.11)                                                                     \
     X(rounding.elements_per_us, 0.7e6)                                                             \
-    /* Not fitted, but estimated from the MoE loops. */                                            \
-    X(stream_gemv.quantised_start_us, 2)                                                           \
-    X(stream_gemv.quantised_token_us, 0.06)                                                        \
-    X(stream_gemv.unpack_us, 0.08)                                                                 \
-    X(stream_gemv.unpack_byte_us, 0.27)                                                            \
-    X(stream_gemv.unpack_token_us, 0.022)                                                          \
-    X(stream_gemv.unpack_many_us, 0.5)                                                             \
+    /* From fit_costs.py --only stream_gemv, on an H100's times in FP8 and int4. */                \
+    X(stream_gemv.quantised_start_us, 1.55)                                                        \
+    X(stream_gemv.quantised_token_us, 0.025)                                                       \
+    X(stream_gemv.unpack_us, 0.082)                                                                \
+    X(stream_gemv.unpack_byte_us, 0.32)                                                            \
+    X(stream_gemv.unpack_token_us, 0.019)                                                          \
+    X(stream_gemv.unpack_many_us, 0.38)                                                            \
     /* The rest of our kernels were fitted to an H100, unless marked. FP4 takes int4's. */         \
     RATES(X, grouped[AW_NARROW][AW_LOADER_PLAIN], 11, 3.1, 3.5, 300)                               \
     RATES(X, grouped[AW_NARROW][AW_LOADER_FP8], 15, 3.1, 3.5, 280)                                 \

@@ -36,12 +36,12 @@ def grid(**axes: list[Any]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values)) for values in itertools.product(*axes.values())]
 
 
-def run(folder: Path, *reports: object) -> subprocess.CompletedProcess[str]:
+def run(folder: Path, *reports: object, only: str = "") -> subprocess.CompletedProcess[str]:
     paths = [folder / f"{number}.json" for number in range(len(reports))]
     for path, content in zip(paths, reports):
         path.write_text(json.dumps(content))
     command = [sys.executable, ROOT / "scripts/fit_costs.py", "--build", BINARY.parent, *paths]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    return subprocess.run([*command, "--only", only], capture_output=True, text=True, check=False)
 
 
 def table_of(result: subprocess.CompletedProcess[str]) -> dict[str, list[str]]:
@@ -77,6 +77,18 @@ def test_planted_numbers_are_found(tmp_path: Path, noise: float, tolerance: floa
         old, new = map(float, table[name])
         assert new / old == pytest.approx(factor, rel=tolerance), name
     assert table["route.start_us"] == ["2", "-"]
+
+
+def test_only_some_numbers_move_and_a_wrong_choice_shows(tmp_path):
+    layer = {"op": "nt", "format": "fp8", "m": 2, "n": 2048, "k": 4096, "batch": 1}
+    times = {"gemv_sm90_stream": 30, "gemm_sm90_64": 12}  # the first is really the faster
+    own = report("gemm", [layer | {"kernel": name, "us": us} for name, us in times.items()])
+    table = table_of(run(tmp_path, own, only="stream_gemv"))
+    assert table["worst"] == ["2.500", "1.000"]
+    assert {name.split(".")[0] for name, row in table.items() if "." in name and row[1] != "-"} == {
+        "stream_gemv"
+    }
+    assert "no number's name has 'none'" in run(tmp_path, own, only="none").stderr
 
 
 @pytest.mark.parametrize(
