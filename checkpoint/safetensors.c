@@ -270,6 +270,18 @@ bool read_floats(const stored_tensor *tensor, int64_t first, int64_t count, aw_d
     return true;
 }
 
+bool check_finite_scales(const stored_tensor *tensor, const void *scales, aw_dtype dtype,
+                         int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        const float scale = aw_load_float(scales, dtype, i);
+        if (!isfinite(scale)) {
+            return FAIL("%s: %s holds %g, which cannot scale a matrix", tensor->file->path,
+                        tensor->name, (double)scale);
+        }
+    }
+    return true;
+}
+
 bool write_safetensors(const char *path, const char *name, aw_dtype dtype,
                        const tensor_shape *shape, const void *data) {
     const char *type = "";

@@ -54,6 +54,10 @@ bool holds_floats(const stored_tensor *tensor);
 bool read_floats(const stored_tensor *tensor, int64_t first, int64_t count, aw_dtype dtype,
                  void *to);
 
+/* Fails if one of these scales, which were read from the tensor, is NaN or infinite. */
+bool check_finite_scales(const stored_tensor *tensor, const void *scales, aw_dtype dtype,
+                         int64_t count);
+
 /* Replaces path with a file of one tensor, atomically. */
 bool write_safetensors(const char *path, const char *name, aw_dtype dtype,
                        const tensor_shape *shape, const void *data);

@@ -45,7 +45,8 @@ static bool repeat_scale(const block_piece *piece, int64_t count, float *to) {
     return ok;
 }
 
-bool read_step(const block_piece *piece, const aw_tensor *part, piece_step step, void *to) {
+static bool read_unchecked(const block_piece *piece, const aw_tensor *part, piece_step step,
+                           void *to) {
     if (piece->words.qweight) {
         return part->dtype == AW_I32 ? load_order(groups_of(&piece->words), to)
                                      : load_words(&piece->words, part->dtype, to);
@@ -65,4 +66,12 @@ bool read_step(const block_piece *piece, const aw_tensor *part, piece_step step,
                ? read_transposed(piece->tensor, done / step.bytes, piece->interleaved, part, to)
                : read_elements(piece->tensor, piece->first + done / size, step.bytes / size,
                                part->dtype, to);
+}
+
+bool read_step(const block_piece *piece, const aw_tensor *part, piece_step step, void *to) {
+    const bool scales = piece->slot.part >= WEIGHT_PARTS && piece->slot.part < MATRIX_PARTS &&
+                        part->dtype == AW_F32;
+    return read_unchecked(piece, part, step, to) &&
+           (!scales ||
+            check_finite_scales(piece->tensor, to, AW_F32, step.bytes / (int64_t)sizeof(float)));
 }

@@ -207,6 +207,8 @@ bool load_words(const word_tensors *stored, aw_dtype format, void *to) {
                     read_optional(stored->shape, &shape) && check_sides(stored, &shape) &&
                     read_whole(stored->qweight, &desc.qweight) &&
                     read_whole(stored->scales, &desc.scales) &&
+                    check_finite_scales(stored->scales, desc.scales.data, desc.scales.dtype,
+                                        stored->scales->elements) &&
                     read_optional(stored->qzeros, &desc.qzeros) && pack(stored, &desc);
     free(desc.qweight.data);
     free(desc.scales.data);

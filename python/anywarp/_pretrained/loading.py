@@ -112,7 +112,7 @@ def _reader() -> Any:
         ) from error
 
 
-def _warn_of_zeros(model: object, name: str | None) -> None:
+def warn_of_zeros(model: object, name: str | None) -> None:
     if name:
         warning = f"{model}: {name!r} has a matrix that is all zero, as after a stopped download"
         warnings.warn(warning, stacklevel=4)
@@ -131,7 +131,7 @@ def load_linears(folder: str, layers: dict[str, Any], dtype: torch.dtype) -> lis
     )
     found = _reader().read_linears(os.fsencode(folder), FLOAT_CODES[dtype], requests)
     for name, _ in found:
-        _warn_of_zeros(folder, name)
+        warn_of_zeros(folder, name)
     weights = [own.take_weight("shared_down_proj") for own in parts]
     return [_as_asked(weight, request, "w1") for weight, (_, request) in zip(weights, found)]
 
@@ -170,7 +170,7 @@ def load_block(
         if "--dtype" in str(error):  # the command's word
             raise ValueError(str(error).replace("--dtype", "dtype")) from None
         raise
-    _warn_of_zeros(model, found["all_zero"])
+    warn_of_zeros(model, found["all_zero"])
 
     parts, mixed = sets[0], len(sets) > 1
     request = found["fp8"] if fp8_activations else None

@@ -228,6 +228,12 @@ def test_refused_config(tmp_path: Path, name: str, level: str, changes: Json, wo
     assert_one_line(anywarp("run", "--model", folder), words)
 
 
+def with_a_nan(scales):
+    spoilt = scales.clone()
+    spoilt.view(-1)[-1] = torch.nan
+    return spoilt
+
+
 @pytest.mark.parametrize(
     ("name", "tensor", "change", "words"),
     [
@@ -250,6 +256,15 @@ def test_refused_config(tmp_path: Path, name: str, level: str, changes: Json, wo
         (MODELOPT, "weight_scale", None, "weight_scale is missing"),
         (MODELOPT, "weight_scale", lambda t: t.repeat(2), "weight_scale has shape [2]"),
         (MODELOPT, "pre_quant_scale", lambda _: torch.ones(136), "scale is not supported"),
+        *(
+            (name, tensor, with_a_nan, "nan, which cannot scale")
+            for name, tensor in [
+                *((name, "weight_scale") for name in (PACKED, PACKED_INT8, INT8, MODELOPT)),
+                ("compressed_fp8_channel_tensor", "weight_scale"),
+                ("gptqmodel_int8", "scales"),
+                ("auto_round_awq", "scales"),
+            ]
+        ),
         (NVFP4, "weight_packed", None, "weight_packed is missing"),
         (NVFP4, "weight_global_scale", None, "weight_global_scale is missing"),
         (NVFP4, "weight_global_scale", lambda t: t * 0, "holds 0, which cannot scale"),

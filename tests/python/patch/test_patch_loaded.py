@@ -203,14 +203,15 @@ def test_it_is_the_exact_model(published: Any, name: str, torch_device: torch.de
     "name", ["compressed_fp8_block_int4", "compressed_mxfp4", "modelopt_fp8", "auto_round_awq"]
 )
 @torch.no_grad()
-def test_what_the_quantisers_own_packages_wrote(name: str) -> None:
-    """These folders hold only a block."""
-    folder = ROOT / "tests/data/models" / name
-    block, expected = (
-        anywarp.load_model(folder).model.layers[0].mlp,
-        folder / "expected.safetensors",
-    )
-    x, y = map(load_file(expected).get, "xy")
+def test_what_the_quantisers_own_packages_wrote(name: str, tmp_path: Path) -> None:
+    """These folders hold only a block, so the rest of the model is made up."""
+    folder = Path(shutil.copytree(ROOT / "tests/data/models" / name, tmp_path / name))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    whole = AutoModelForCausalLM.from_config(config).state_dict()
+    rest = {key: t for key, t in whole.items() if ".mlp." not in key}
+    save_file(rest | load_file(ROOT / "tests/data/models" / name / WEIGHTS), folder / WEIGHTS)
+    block = anywarp.load_model(folder).model.layers[0].mlp
+    x, y = map(load_file(folder / "expected.safetensors").get, "xy")
     assert len(quantised(block)) == 2
     assert_rows_close(block(x[None])[0], y, 4 * unit_roundoff(torch.half))
 
@@ -341,6 +342,50 @@ def test_a_tensor_is_refused(
     tensors = load_file(published("nvfp4") / WEIGHTS) | {key: tensor}
     save_file({k: t for k, t in tensors.items() if t is not None}, tmp_path / WEIGHTS)
     with pytest.raises(ValueError, match=f"{key} {words}"):
+        anywarp.load_model(tmp_path)
+
+
+@pytest.mark.parametrize("folder", ["", "exact"])
+@pytest.mark.parametrize("lost", ["1.mlp.experts", "1.self_attn.o_proj", "embed_tokens", "lm_head"])
+def test_a_missing_part_is_not_made_up(published, tmp_path, folder, lost):
+    shutil.copytree(published("nvfp4") / folder, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(published("nvfp4") / folder / WEIGHTS)
+    save_file({k: t for k, t in tensors.items() if lost not in k}, tmp_path / WEIGHTS)
+    with pytest.raises(ValueError, match=f"the checkpoint lacks .*{lost}"):
+        anywarp.load_model(tmp_path)
+
+
+def test_a_new_tasks_head_may_be_missing(published):
+    kind = transformers.AutoModelForSequenceClassification
+    _, faults = anywarp.load_model(published("nvfp4"), kind, output_loading_info=True)
+    assert list(faults["missing_keys"]) == ["score.weight"]
+
+
+@pytest.mark.parametrize("name", ["fp8", "gptq", "mxfp4"])
+def test_quantised_weights_need_their_config(published, tmp_path, name):
+    def rename(keys):
+        keys["compression_config"] = keys.pop("quantization_config")
+
+    shutil.copytree(published(name), tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", rename)
+    with pytest.raises(ValueError, match=r"is quantised, as .* has no quantization_config"):
+        anywarp.load_model(tmp_path)
+
+
+def test_a_file_that_holds_no_weights_is_named(published, tmp_path):
+    exact_model(published("fp8")).bfloat16().save_pretrained(tmp_path, max_shard_size="500KB")
+    anywarp.load_model(tmp_path)
+    shard = max(tmp_path.glob("*.safetensors"))
+    for content, words in [
+        (shard.read_bytes()[:-8], "truncated"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
+    ]:
+        shard.unlink()
+        shard.write_bytes(content)
+        with pytest.raises(ValueError, match=f"{shard.name} is {words}"):
+            anywarp.load_model(tmp_path)
+    (tmp_path / "config.json").rename(tmp_path / "adapter_config.json")
+    with pytest.raises(ValueError, match="only an adapter"):
         anywarp.load_model(tmp_path)
 
 

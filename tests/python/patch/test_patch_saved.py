@@ -119,6 +119,27 @@ def test_a_damaged_checkpoint_is_refused(tmp_path: Path) -> None:
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("format", "numbers", "scales"),
+    [("int4", "qweight", "scales"), ("fp8", "weight", "weight_scale_inv")],
+)
+def test_zeros_and_nans_in_a_checkpoint_are_reported(tmp_path, format, numbers, scales):
+    def load_with(ending, value):
+        key = f"model.layers.1.mlp.experts.2.up_proj.{ending}"
+        save_file(whole | {key: torch.full_like(whole[key], value)}, tmp_path / WEIGHTS)
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+    model = model_of()
+    anywarp.patch(model, quantize=format)
+    model.save_pretrained(tmp_path)
+    whole = {name: tensor.clone() for name, tensor in load_file(tmp_path / WEIGHTS).items()}
+    for ending in (numbers, scales):
+        with pytest.warns(UserWarning, match="layers.1.mlp.experts.gate_up_proj.* all zero"):
+            load_with(ending, 0)
+    with pytest.raises(RuntimeError, match="conversion"):
+        load_with(scales, torch.nan)
+
+
 def test_a_model_that_is_quantised_in_part(tmp_path: Path) -> None:
     model = model_of()
     wide = copy.deepcopy(blocks_of(model)[0].experts.state_dict())

@@ -24,8 +24,8 @@ _aten = torch.ops.aten
 
 def _refuse(operation: object) -> NoReturn:
     raise RuntimeError(
-        f"anywarp.patch quantised this weight, so {operation} cannot be applied to it: write all "
-        "of it with copy_ or load_state_dict, or call anywarp.unpatch first"
+        f"anywarp quantised this weight, so {operation} cannot be applied to it: call "
+        "anywarp.unpatch first"
     )
 
 

@@ -30,6 +30,12 @@ class Found(NamedTuple):
     linears: dict[str, str]  # their names in the files
 
 
+def holds_numbers(key: str, dtype: str) -> bool:
+    """Whether the tensor is a quantised matrix."""
+    ending = key.rpartition(".")[2]
+    return dtype not in FLOATS and ("weight" in ending or "proj" in ending)
+
+
 def _quantised_tensors(files: list[str]) -> Iterator[tuple[str, int]]:
     """Their names and bytes. Scales count, so that numbers which are missing beside them show."""
     for file in files:
@@ -37,8 +43,8 @@ def _quantised_tensors(files: list[str]) -> Iterator[tuple[str, int]]:
             for key in tensors.keys():  # noqa: SIM118
                 tensor, ending = tensors.get_slice(key), key.rpartition(".")[2]
                 dtype = tensor.get_dtype()
-                is_matrix = dtype not in FLOATS and ("weight" in ending or "proj" in ending)
-                if is_matrix or ("scale" in ending and not re.search(CACHE_SCALES, key)):
+                is_scale = "scale" in ending and not re.search(CACHE_SCALES, key)
+                if is_scale or holds_numbers(key, dtype):
                     bits = re.search(r"\d+", dtype)
                     yield key, math.prod(tensor.get_shape()) * (int(bits[0]) if bits else 8) // 8
 

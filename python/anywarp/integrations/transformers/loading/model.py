@@ -41,6 +41,8 @@ def load_model(
     """
     import transformers
 
+    from anywarp.integrations.transformers.loading import damage
+
     importlib.import_module("anywarp.integrations.transformers.loading.quantizer")  # registers it
 
     check_kind("fp8_activations", fp8_activations, (bool,))
@@ -49,29 +51,29 @@ def load_model(
             raise ValueError(f"anywarp.load_model does not take {name}")
     hub = {name: options[name] for name in HUB_OPTIONS if name in options}
     remote = {k: options[k] for k in ("trust_remote_code", "force_download") if k in options}
+    damage.refuse_adapter(model, hub)
     read_config = partial(transformers.AutoConfig.from_pretrained, model, **hub, **remote)
     config = read_config()
-    load = (model_class or transformers.AutoModelForCausalLM).from_pretrained
     text = config.get_text_config(decoder=True)
     stored = vars(config).get("quantization_config") or vars(text).get("quantization_config") or {}
-    if container.is_ours(stored):
-        return load(model, **options)
-    files = [
-        transformers.utils.cached_file(
-            model, name, _raise_exceptions_for_missing_entries=False, **hub
-        )
-        for name in SETTINGS_FILES
-    ]
-    if stored or any(files):
+    settings = [damage.find_file(model, name, hub) for name in SETTINGS_FILES]
+    is_quantised = bool(stored or any(settings))
+    damage.check_files(model, config, hub, is_quantised)
+
+    is_published = is_quantised and not container.is_ours(stored)
+    if is_published:
         # Given a config, `from_pretrained` would not apply the options that change it.
         if changes := [name for name in options if hasattr(config, name) and name not in DTYPES]:
             config = read_config(**{name: options.pop(name) for name in changes})
         vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
         config.quantization_config = {"quant_method": container.PUBLISHED, "stored": stored}
-        loaded = load(model, config=config, **options)
-        if not fp8_activations:
-            withdraw_fp8_activations(loaded[0] if options.get("output_loading_info") else loaded)
-        return loaded
-    loaded = load(model, **options)
-    patch(loaded[0] if options.get("output_loading_info") else loaded)
-    return loaded
+        options["config"] = config
+    gives_info = options.pop("output_loading_info", False)
+    load = (model_class or transformers.AutoModelForCausalLM).from_pretrained
+    loaded, info = load(model, output_loading_info=True, **options)
+    damage.check_complete(loaded, info["missing_keys"])
+    if not is_quantised:
+        patch(loaded)
+    elif is_published and not fp8_activations:
+        withdraw_fp8_activations(loaded)
+    return (loaded, info) if gives_info else loaded

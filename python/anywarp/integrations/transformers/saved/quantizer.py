@@ -7,12 +7,14 @@ import re
 from itertools import product
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers.auto import register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from anywarp._pretrained.loading import warn_of_zeros
 from anywarp._quantized import QuantizedWeight
 from anywarp.integrations.transformers import mapped, quantized_experts
 from anywarp.integrations.transformers.rounded import RoundedParameter
@@ -80,6 +82,14 @@ def _to_save(key: str, given: Tensor, own: RoundedParameter) -> Any:
     )
 
 
+def _inspect(model: Any, name: str, runs: list[list[Tensor]]) -> None:
+    """Each run begins with its numbers and its scales."""
+    if not all(scales.isfinite().all() for _, scales, *_ in runs):
+        raise ValueError(f"{name} has a scale that is not finite")
+    if not all(tensor.view(torch.uint8).max() for run in runs for tensor in run[:2]):
+        warn_of_zeros(model.name_or_path, name)
+
+
 class _Stack(ConversionOps):  # type: ignore[misc]
     """From every expert's stored tensors to one of the module's two weights."""
 
@@ -99,6 +109,7 @@ class _Stack(ConversionOps):  # type: ignore[misc]
         matrices = []
         for index in range(len(like)):
             runs = [[input_dict[key][index] for key in keys] for keys in self.sources]
+            _inspect(model, full_layer_name, runs)
             matrices.append(container.join(runs, self.format, self.group_size))
         arrangement = quantized_experts.arrangements(forms_of(model)[owner])[name]
         weight = RoundedParameter(QuantizedWeight.stack(matrices), like.dtype, True, arrangement)
