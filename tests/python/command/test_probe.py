@@ -103,6 +103,7 @@ def test_a_bi_v100_answers_as_its_users_found() -> None:
     assert "simulated GPU 2" in found["verdict.device"]["text"]
     assert chosen(found, "moe") == ["moe_portable_direct", "moe_portable_128x256"]
     assert "Hopper" in found["verdict.ruled_out"]["details"]["kernels"]["moe_sm90_stream"]
+    assert "Hopper" in found["verdict.ruled_out"]["details"]["kernels"]["moe_sm90_lone"]
     assert "moe_portable_direct" not in found["verdict.ruled_out"]["details"]["kernels"]
     assert "__syncwarp" in advice(found)
 
