@@ -15,7 +15,6 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 DEVIATION = 0.02
 INT4_DEVIATION = 4.6  # of a random number less its zero point
 FP8_DEVIATION, FP8_MOST = 96, 448  # of its numbers
-FP8_PARTS = 32  # drawn in turn, or their bf16 draws would be the load's peak
 MXFP4_EXPONENTS = (119, 121)  # scales of 2^-8 and 2^-7, for about that deviation
 
 _memory: dict[str, int] = {}  # of the last load, in PyTorch's allocator
@@ -46,9 +45,8 @@ class RandomLoader(DummyModelLoader):  # type: ignore[misc]
             elif name.endswith("weight_scale_inv"):
                 parameter.data.uniform_(0.75, 1.25).mul_(DEVIATION / FP8_DEVIATION)
             elif parameter.dtype == torch.float8_e4m3fn:
-                for part in parameter.data.chunk(FP8_PARTS):
-                    drawn = torch.empty_like(part, dtype=torch.bfloat16)
-                    part.copy_(drawn.normal_(0, FP8_DEVIATION).clamp_(-FP8_MOST, FP8_MOST))
+                drawn = torch.empty_like(parameter.data, dtype=torch.bfloat16)
+                parameter.data.copy_(drawn.normal_(0, FP8_DEVIATION).clamp_(-FP8_MOST, FP8_MOST))
             elif name.endswith("_qweight") or parameter.dtype == torch.uint8:
                 parameter.data.view(torch.uint8).random_()
             elif parameter.dim() > 1 and parameter.is_floating_point():
