@@ -223,7 +223,7 @@ def test_the_profile_shows_our_kernels_in_place_of_vllms(engines, run):
     is_ours = run in WHOLE
     assert (bool(ours), bool(theirs)) == (is_ours, not is_ours)
     if is_ours and run != INVARIANT:
-        assert any(re.match(r"aw_stream_\w*gate_up", name) for name in ours)
+        assert any(re.match(r"aw_(lone|stream)_\w*gate_up", name) for name in ours)
 
 
 @pytest.mark.parametrize("run", WHOLE)
