@@ -223,7 +223,9 @@ def test_the_profile_shows_our_kernels_in_place_of_vllms(engines, run):
     is_ours = run in WHOLE
     assert (bool(ours), bool(theirs)) == (is_ours, not is_ours)
     if is_ours and run != INVARIANT:
-        assert any(re.match(r"aw_(lone|stream)_\w*gate_up", name) for name in ours)
+        # At its size, a few tokens of gpt-oss in MXFP4 already run on tiles.
+        family = "lone" if run == "measured.full-mxfp4.ours" else "stream"
+        assert any(re.match(rf"aw_{family}_\w*gate_up", name) for name in ours)
 
 
 @pytest.mark.parametrize("run", WHOLE)
