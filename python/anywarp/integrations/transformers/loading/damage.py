@@ -38,10 +38,9 @@ def _weight_files(model: Any, config: Any, hub: dict[str, Any]) -> list[str]:
     return []
 
 
-def _types_in(file: str) -> dict[str, str]:
+def _open(file: str) -> Any:
     try:
-        with safe_open(file, "pt") as tensors:
-            return {key: tensors.get_slice(key).get_dtype() for key in tensors.keys()}  # noqa: SIM118
+        return safe_open(file, "pt")
     except SafetensorError as error:
         with open(file, "rb") as stream:
             if stream.read(len(LFS_POINTER)) == LFS_POINTER:
@@ -49,15 +48,21 @@ def _types_in(file: str) -> dict[str, str]:
         raise ValueError(f"{file} is truncated or damaged: {error}") from None
 
 
-def check_files(model: Any, config: Any, hub: dict[str, Any], is_quantised: bool) -> None:
+def _refuse_numbers(file: str, tensors: Any) -> None:
     """Without a config, transformers casts quantised numbers and drops their scales."""
+    for key in tensors.keys():  # noqa: SIM118
+        if holds_numbers(key, dtype := tensors.get_slice(key).get_dtype()):
+            raise ValueError(
+                f"{file}: {key} is quantised, as {dtype}, but config.json has no "
+                "quantization_config"
+            )
+
+
+def check_files(model: Any, config: Any, hub: dict[str, Any], is_quantised: bool) -> None:
     for file in _weight_files(model, config, hub):
-        for key, dtype in _types_in(file).items():
-            if not is_quantised and holds_numbers(key, dtype):
-                raise ValueError(
-                    f"{file}: {key} is quantised, as {dtype}, but config.json has no "
-                    "quantization_config"
-                )
+        with _open(file) as tensors:
+            if not is_quantised:
+                _refuse_numbers(file, tensors)
 
 
 def check_complete(model: Any, missing: Collection[str]) -> None:
