@@ -249,7 +249,6 @@ bool selftest_is_usable(const aw_kernel *kernel, const aw_device_props *props, c
         return true;
     }
     test_case plain = case_plain((aw_op)(kernel->ops & -kernel->ops), AW_BF16);
-    plain.tokens = 1; /* which every kernel takes, so that the reason is the device's */
     if (kernel->caps.rounds_to_fp8) {
         case_set_formats(&plain, AW_F8_E4M3, AW_DTYPE_NONE);
         plain.fp8.allowed = true;

@@ -16,9 +16,6 @@ static const char *caps_refusal(const aw_caps *caps, const aw_problem *problem) 
     if (problem->invariant && caps->order == AW_NO_ORDER) {
         return "it is not batch-invariant";
     }
-    if (caps->one_token && problem->tokens > 1) {
-        return "it takes one token";
-    }
     if (aw_formats_in(problem) & ~caps->formats) {
         return caps->formats ? "it has no loader for this format of weights"
                              : "it takes no quantised weights";
@@ -41,5 +38,7 @@ static const char *caps_refusal(const aw_caps *caps, const aw_problem *problem) 
 const char *aw_refusal_of(const aw_kernel *kernel, const aw_device_props *props,
                           const aw_problem *problem) {
     const char *reason = caps_refusal(&kernel->caps, problem);
-    return reason ? reason : kernel->refusal(props, problem);
+    reason = reason ? reason : kernel->refusal(props, problem);
+    /* Last, so that a card which cannot run the kernel at all says so. */
+    return !reason && kernel->caps.one_token && problem->tokens > 1 ? "it takes one token" : reason;
 }

@@ -107,12 +107,12 @@ void report_chosen_kernels(const probe_options *options, const probe_step *step)
                    "decode: %-22s prefill: %s", names[0], names[1]);
 }
 
-/* NULL if the kernel takes any sample, or else its reason for the first at its largest size. */
+/* NULL if the kernel takes any sample, or else its reason for the first at prefill size. */
 static const char *refusal_of_all(const aw_context *context, const aw_kernel *kernel) {
     const char *reason = NULL;
     for (int i = 0; i < SAMPLE_OPS * CASES; i++) {
         aw_problem problem;
-        choice(context, i / CASES, (i % CASES) ^ !kernel->caps.one_token, &problem);
+        choice(context, i / CASES, (i % CASES) ^ 1, &problem);
         if (is_own_candidate(kernel, context, &problem)) {
             const char *why = aw_refusal_of(kernel, &context->props, &problem);
             if (!why) {
