@@ -294,7 +294,10 @@ typedef enum aw_fp8_scaling {
 } aw_fp8_scaling;
 
 /* An expert's activations take AW_PER_128, but for a routed one's under AW_STATIC. A static scale
- * that is not above 0 gives NaN, which experts in fp16 then mend, slowly, without rounding. */
+ * that is not above 0 gives NaN, which experts in fp16 then mend, slowly, without rounding.
+ *
+ * x is rounded once, before any route's weight multiplies it, so x_scale also serves the shared
+ * expert. With weight_on_input, a checkpoint's is that of the weighted x, and would clip. */
 typedef struct aw_fp8_desc {
     size_t struct_size;
     int64_t scaling;      /* an aw_fp8_scaling */

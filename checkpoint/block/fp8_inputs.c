@@ -35,6 +35,10 @@ static bool read_largest(block_names *names, tensor_name name, float *largest) {
 
 bool note_fp8_inputs(fp8_tally *tally, block_names *names, tensor_name name, block_part part,
                      fp8_inputs inputs) {
+    /* Such scales were measured on x times a route's weight, and would clip x itself. */
+    if (inputs == STATIC_INPUTS && !tally->is_linear && names->config->shape.mlp.weight_on_input) {
+        inputs = PER_128_INPUTS;
+    }
     tally->inputs = tally->seen ? finer_inputs(tally->inputs, inputs) : inputs;
     tally->seen = true;
     /* The shared expert's activations always have dynamic scales. */

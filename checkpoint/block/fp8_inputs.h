@@ -6,7 +6,8 @@
 #include "names.h"
 
 /* What an aw_fp8_desc needs. All zeros unless every FP8 matrix of the block asks. A static scale is
- * the largest of the experts'. Where one is missing, or none is above 0, they are dynamic. */
+ * the largest of the experts'. Where one is missing, none is above 0, or a route's weight
+ * multiplies x, they are dynamic. */
 typedef struct fp8_request {
     bool asked;
     aw_fp8_scaling scaling;

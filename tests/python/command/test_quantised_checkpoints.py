@@ -154,6 +154,18 @@ def test_static_scales_of_activations_are_the_largest_or_else_dynamic(tmp_path: 
     assert activations_of(model) == ["per_token"] * 4
 
 
+def test_static_scales_become_dynamic_where_a_routes_weight_multiplies_x(tmp_path: Path) -> None:
+    model = fp8_by_matrix(tmp_path)
+    model.config |= {"model_type": "llama4_text", "intermediate_size": model.width}
+    model.config["num_local_experts"] = len(EXPERTS)
+    model.block = "model.layers.0.feed_forward."
+    model.tensors["router.weight"] = model.tensors.pop("gate.weight")
+    del model.tensors["shared_expert_gate.weight"]
+    assert activations_of(model) == ["per_128"] * 4
+    asked = anywarp("run", "--device=cpu", "--model", model.folder, "--fp8-activations=static")
+    assert_one_line(asked, "no static scales")
+
+
 @pytest.mark.parametrize("shape", [(), (3,), (3, 1, 1)], ids=str)
 def test_fp8_with_one_scale_for_gate_and_up(tmp_path: Path, shape: tuple[int, ...]) -> None:
     model = stack(fp8(tmp_path))

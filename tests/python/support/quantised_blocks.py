@@ -29,6 +29,8 @@ UP = "experts.1.up_proj"
 class Checkpoint:
     """One Qwen2-MoE block whose tokens take two of three experts, and the weights that it means."""
 
+    block = BLOCK
+
     def __init__(self, folder: Path, hidden: int, width: int, method: dict[str, Any]) -> None:
         torch.manual_seed(hidden + width)
         self.folder, self.hidden, self.width, self.method = folder, hidden, width, dict(method)
@@ -62,7 +64,7 @@ class Checkpoint:
 
     def save(self) -> Path:
         (self.folder / "config.json").write_text(json.dumps(self.config))
-        tensors = {BLOCK + name: t.clone().contiguous() for name, t in self.tensors.items()}
+        tensors = {self.block + name: t.clone().contiguous() for name, t in self.tensors.items()}
         save_file(tensors, self.folder / "model.safetensors")
         return self.folder
 
