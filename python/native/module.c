@@ -117,7 +117,7 @@ static bool linear(call *c, PyObject *const *given) {
     if (!(read_tokens(c, given[0], given + 6, &desc.x, &shape, &norm) &&
           read_flag(given[5], &desc.constant_weights) &&
           read_weight(c, given[1], &desc.weight, &desc.weight_scales, NULL) &&
-          read_fp8_activations(c, given + 1, 1, 1, &fp8, &desc.fp8_activations) &&
+          read_fp8_activations(c, given + 1, 1, 1, NULL, &fp8, &desc.fp8_activations) &&
           desc.weight.rank == 2 && read_tensor(c, given[2], &desc.bias) &&
           read_activation(given[4], &desc.activation) && autocast_spares(c, &desc.bias))) {
         return false;
@@ -212,10 +212,10 @@ static bool experts(call *c, PyObject *const *given) {
     return read_rows(c, given[0], &desc.x, &shape) &&
            read_weight(c, given[1], &desc.gate_up, &desc.gate_up_scales, &desc.up_scales) &&
            read_weight(c, given[2], &desc.down, &desc.down_scales, NULL) &&
-           read_fp8_activations(c, given + 1, 2, 2, &fp8, &desc.fp8_activations) &&
            read_tensor(c, given[3], &desc.weights) && read_tensor(c, given[4], &desc.ids) &&
            read_tensor(c, given[5], &desc.expert_map) && has_expert_count(given[6], &desc) &&
            read_mlp(c, given[8], &mlp, &desc.mlp) &&
+           read_fp8_activations(c, given + 1, 2, 2, desc.mlp, &fp8, &desc.fp8_activations) &&
            add_result(c, given[7], &shape, c->first_dtype, 2, &desc.y) &&
            run_call(c, &experts_operation, &desc);
 }
@@ -246,13 +246,13 @@ static bool run_block(call *c, PyObject *const *given, bool with_routes) {
     for (size_t i = 0; read && i < sizeof weights / sizeof weights[0]; i++) {
         read = read_weight(c, given[1 + i], weights[i][0], weights[i][1], weights[i][2]);
     }
-    return read && read_fp8_activations(c, given + 2, 2, 5, &fp8, &desc.fp8_activations) &&
-           read_tensor(c, given[8], &desc.expert_map) && read_count(given[9], &desc.top_k) &&
-           read_flag(given[10], &desc.renormalize) &&
+    return read && read_tensor(c, given[8], &desc.expert_map) &&
+           read_count(given[9], &desc.top_k) && read_flag(given[10], &desc.renormalize) &&
            read_flag(given[11], &desc.constant_weights) &&
            read_rows_like(c, given[18], &desc.router_x, &shape) &&
            read_routing(c, given[16], &routing, &desc.routing) &&
            read_mlp(c, given[17], &mlp, &desc.mlp) &&
+           read_fp8_activations(c, given + 2, 2, 5, desc.mlp, &fp8, &desc.fp8_activations) &&
            add_result(c, Py_None, &shape, c->first_dtype, 2, &desc.y) &&
            (!with_routes || (!desc.norm && add_routes(c, &desc))) &&
            run_call(c, &moe_operation, &desc);

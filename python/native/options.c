@@ -146,7 +146,7 @@ static PyObject *allowed_by(PyObject *weight) {
 }
 
 bool read_fp8_activations(call *c, PyObject *const *weights, int required, int count,
-                          aw_fp8_desc *room, const aw_fp8_desc **desc) {
+                          const aw_mlp_desc *mlp, aw_fp8_desc *room, const aw_fp8_desc **desc) {
     PyObject *allowed[2] = {Py_None, Py_None};
     for (int i = 0; i < count; i++) {
         const bool quantised =
@@ -160,11 +160,12 @@ bool read_fp8_activations(call *c, PyObject *const *weights, int required, int c
         }
     }
     *room = (aw_fp8_desc)AW_INIT(aw_fp8_desc);
+    room->scaling = AW_PER_128;
     *desc = room;
     bool read = true;
     if (PyUnicode_Check(allowed[0])) {
         room->scaling = find_enumerator("aw_fp8_scaling", allowed[0]);
-    } else if (!PyUnicode_Check(allowed[1])) { /* or else both are dynamic */
+    } else if (!PyUnicode_Check(allowed[1]) && !(mlp && mlp->weight_on_input)) {
         room->scaling = AW_STATIC;
         read = read_tensor(c, allowed[0], &room->x_scale) &&
                read_tensor(c, allowed[1], &room->down_scale);
