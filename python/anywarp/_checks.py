@@ -1,5 +1,6 @@
 """Checks that name a wrong argument as the caller knows it. torch.compile traces them too."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +9,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from anywarp._parts import Weight, WeightParts
 from anywarp._tables import Format, format_of, scales_shape, values_dtype
-from anywarp._torch import is_compiling, is_tracing
+from anywarp._torch import count_dispatch_modes, is_compiling, is_tracing
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
@@ -89,11 +90,32 @@ def check_scaled(names: tuple[str, str], values: Tensor, scales: Tensor, format:
 
 
 def checked_input_scale(name: str, scale: Tensor, beside: Tensor) -> Tensor:
-    """As [1], in the same memory. Its value may be on a GPU, and is not read."""
+    """As [1], in the same memory. Its value is not read."""
     check_tensor(name, scale, (torch.float32,), beside)
     if scale.numel() != 1:
         raise ValueError(f"{name} has shape {list(scale.shape)}, but must be one scale for all")
     return scale.detach().view(1)
+
+
+def scale_value(scale: object) -> float | None:
+    """It waits for a GPU. None for no single number, or one that cannot be read now."""
+    if is_compiling() or is_tracing() or count_dispatch_modes():
+        return None
+    if not isinstance(scale, Tensor) or scale.numel() != 1 or scale.is_meta or is_fake(scale):
+        return None
+    if torch._C._functorch.is_functorch_wrapped_tensor(scale):
+        return None
+    return None if scale.is_cuda and torch.cuda.is_current_stream_capturing() else scale.item()
+
+
+def is_usable_scale(value: float) -> bool:
+    return 0 < value < math.inf
+
+
+def check_scale_value(name: str, scale: Tensor | None) -> None:
+    """Not for each call, as it waits for a GPU."""
+    if (value := scale_value(scale)) is not None and not is_usable_scale(value):
+        raise ValueError(f"{name} is {value}, but a static scale must be finite and above 0")
 
 
 def check_shape(name: str, tensor: Weight, shape: Sequence[int | str]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anywarp._checks import scale_value
 from anywarp._quantized import QuantizedWeight, from_state, state_keys
 from anywarp._tables import format_of
 
@@ -66,6 +67,20 @@ class HoldsQuantized(torch.nn.Module):
             elif self._is_other_layout(name):
                 yield f"cannot load {key}: only one of the two blocks has experts in mixed formats"
 
+    def _check_scale_is_own(self, name: str, state: dict[str, Tensor], prefix: str) -> None:
+        """It is written in place, for captured graphs, so all who share it must get one value."""
+        scales = {other: weight._input_scale() for other, weight in self._quantized().items()}
+        own, new = scales.pop(name), scale_value(state.get(f"{prefix}{name}.input_scale"))
+        if own is None or new is None:
+            return
+        for other, scale in scales.items():
+            is_shared = scale is not None and scale.data_ptr() == own.data_ptr()
+            if is_shared and scale_value(state.get(f"{prefix}{other}.input_scale", scale)) != new:
+                raise ValueError(
+                    f"its input_scale differs from {other}'s, but the two are one tensor: give "
+                    "each its own, or load with assign=True"
+                )
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Tensor],
@@ -92,6 +107,7 @@ class HoldsQuantized(torch.nn.Module):
                     raise ValueError(f"its shape is {list(loaded.shape)}, not {list(weight.shape)}")
                 if not metadata.get("assign_to_params_buffers"):
                     _check_scales_fit(loaded, weight)
+                    self._check_scale_is_own(name, state_dict, prefix)
             except (TypeError, ValueError) as error:
                 errors.append(f"cannot load {prefix}{name}: {error}")
                 continue

@@ -26,18 +26,22 @@ from anywarp._checks import (
     check_kind,
     check_output,
     check_rows,
+    check_scale_value,
     check_scaled,
     check_shape,
     check_tensor,
+    scale_value,
 )
 from anywarp._holder import HoldsQuantized
 from anywarp._norm import Norm, checked_norm, norm_arguments, rms_norm, without_normed
 from anywarp._options import MLP, ROUTING, Form, Mlp, Routing
 from anywarp._parts import Weight, WeightParts, flatten
+from anywarp._quantized import QuantizedWeight
 from anywarp._tables import format_of
 from anywarp._torch import autocast_dtype, is_compiling
 from anywarp._vllm_keywords import as_mlp, with_activations, with_scales
 
+_READERS_OF_X = ("w1", "shared_gate_proj", "shared_up_proj")
 _weights_in = operator.itemgetter(*WEIGHTS)
 _routing_tensors_in = operator.itemgetter(*ROUTING.tensors)
 _mlp_tensors_in = operator.itemgetter(*MLP.tensors)
@@ -52,6 +56,13 @@ def _tokens_for(name: str, states: Tensor, wanted: torch.dtype | None) -> Tensor
     if wanted is not None:
         return x.to(wanted)
     return x.to(dtype) if x.dtype == torch.float32 else x
+
+
+def _larger_scale(own: Tensor | None, *shared: Tensor | None) -> Tensor | None:
+    """A copy of the shared expert's static scale, if w1's own would clip its inputs."""
+    largest = max(shared, key=lambda scale: scale_value(scale) or 0)
+    first, second = scale_value(own), scale_value(largest)
+    return largest.clone() if largest is not None and first and second and second > first else None
 
 
 def route(
@@ -124,7 +135,8 @@ def fused_experts(
         w1_scale: for a w1 in torch.float8_e4m3fn, as in QuantizedWeight.from_fp8.
         w2_scale: the same for w2.
         a1_scale: the static scale of w1's inputs, one fp32 number. Only use_fp8_w8a8 reads it.
-        a2_scale: the same for w2's. With only one of the two, all scales are dynamic.
+        a2_scale: the same for w2's. With only one of the two, or with the route's weight on the
+            input, all scales are dynamic.
         block_shape: [128, 128] if the weights have a scale for each block, and None if for each row
             or expert.
         w1_bias: as in Mlp.
@@ -188,7 +200,8 @@ class MoE(HoldsQuantized):
 
     It maps hidden states [..., H] to that shape. The router's logits are fp32. The weights become
     its parameters without a copy, and have the type of the hidden states. An expert's may be a
-    QuantizedWeight instead, which is no parameter, but moves, saves and loads like one.
+    QuantizedWeight instead, which is no parameter, but moves, saves and loads like one. One
+    static scale rounds x for all experts, so w1 takes the shared gate's or up's if that is larger.
 
     Args:
         router: [G, H]. It may be fp32 beside narrower experts, and then stays so through `.to`.
@@ -256,6 +269,12 @@ class MoE(HoldsQuantized):
             if weight is not None and not isinstance(weight, torch.nn.Parameter):
                 weight = torch.nn.Parameter(weight, weight.requires_grad)
             self.register_parameter(name, weight)
+        scales = {name: weight._input_scale() for name, weight in self._quantized().items()}
+        for name, scale in scales.items():
+            check_scale_value(f"{name}'s input scale", scale)
+        larger = _larger_scale(*map(scales.get, _READERS_OF_X))
+        if larger is not None and isinstance(w1, QuantizedWeight):
+            self.w1 = w1._allowing(larger)
         self.register_buffer("expert_map", expert_map)
         for name in () if routing is None else ROUTING.tensors:
             tensor = getattr(routing, name)
@@ -313,6 +332,12 @@ class MoE(HoldsQuantized):
 
     def _is_other_layout(self, name: str) -> bool:
         return name == "expert_sets"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        keys = [f"{prefix}{name}.input_scale" for name in _READERS_OF_X]
+        if (larger := _larger_scale(*map(state_dict.get, keys))) is not None:
+            state_dict = state_dict | {keys[0]: larger}
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **keywords: Any) -> Any:
         """What decides the routes follows the device alone, since rounding it would change them.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anywarp._checks import FLOATS, check_kind, check_scaled, checked_input_scale
+from anywarp._checks import FLOATS, check_kind, check_scale_value, check_scaled, checked_input_scale
 from anywarp._packed import fp4, gptq, int4, int8
 from anywarp._parts import Activations, WeightParts
 from anywarp._tables import (
@@ -70,6 +70,7 @@ class QuantizedWeight(WeightParts):
         made = with_scales(weight, weight_scale_inv, FP8_CHANNEL if by_channel else FP8)
         if input_scale is not None:
             made._activations = checked_input_scale("input_scale", input_scale, weight)
+            check_scale_value("input_scale", input_scale)
         return made
 
     @staticmethod
@@ -214,17 +215,19 @@ class QuantizedWeight(WeightParts):
         Hopper's do for many tokens, which moves a product by about 3%. All others, and
         `grouped_linear`, compute as before. Experts round only if w1, w2 and each FP8 matrix of a
         shared expert allow it. Then w1 says how x is scaled, and w2's inputs are "per_128" unless
-        both have static scales.
+        both have static scales. With Mlp's weight_on_input, static ones count as "per_128".
 
         Args:
             scaling: "per_128", a dynamic scale for each 128 columns of a token; "per_token"; a
-                static scale, which is one fp32 number above 0 on the weight's device, and is used
-                where it lies; or None, for no rounding.
+                static scale, which is one finite fp32 number above 0 on the weight's device, and is
+                used where it lies; or None, for no rounding. A scale on a GPU is not read here.
         """
         if scaling is not None and not is_fp8(self):
             raise TypeError(f"this weight is {self.format}, but FP8 activations need an FP8 one")
         if isinstance(scaling, Tensor):
             scaling = checked_input_scale("scaling", scaling, self._values)
+            if scaling.is_cpu:  # this view is cheap enough to be made in each call
+                check_scale_value("scaling", scaling)
         elif scaling is not None and scaling not in _DYNAMIC:
             choices = one_of([*_DYNAMIC, None])
             raise ValueError(f"scaling is {scaling!r}, but must be a tensor, {choices}")
@@ -455,6 +458,7 @@ def from_state(state: Mapping[str, Tensor], format: Format) -> QuantizedWeight:
     if "input_scale" in state:
         rest = dict(state)
         scale = checked_input_scale("input_scale", rest.pop("input_scale"), state["weight"])
+        check_scale_value("input_scale", scale)
         return from_state(rest, format).with_fp8_activations(scale)
     if (key := _scales_key(format)) in state:
         return with_scales(state["weight"], state[key], format)

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import anywarp
 from anywarp import MoE, QuantizedWeight, _native, quantize
@@ -122,6 +123,29 @@ def test_static_scales_reach_it_and_one_alone_does_not() -> None:
     assert y.isfinite().all()
 
 
+@pytest.mark.parametrize("dispatched", [False, True])
+def test_static_scales_do_not_reach_it_with_the_weight_on_the_input(dispatched: bool) -> None:
+    x: Any = torch.randn(3, 128).bfloat16()
+    x = torch._neg_view(x) if dispatched else x
+    routes, held = anywarp.route(x[:, :2], 1), vars(small_block("static"))
+    weights = {name: held[name] for name in MATRICES}
+    refused = weights["w1"]._allowing(torch.ones(2))
+
+    def block(on_input: bool) -> Any:
+        made = MoE(x[:2].clone(), top_k=1, mlp=anywarp.Mlp(weight_on_input=on_input), **weights)
+        made.w1 = refused
+        return made(x)
+
+    def experts(on_input: bool) -> Tensor:
+        both = refused, weights["w2"]
+        return anywarp.fused_experts(x, *both, *routes, apply_router_weight_on_input=on_input)
+
+    for run in (block, experts):
+        with pytest.raises(ValueError, match=r"fp8_activations\.x_scale"):
+            run(False)
+        assert run(True).isfinite().all()
+
+
 @pytest.mark.parametrize(
     ("format", "options", "expected"),
     [
@@ -200,6 +224,67 @@ def test_a_static_scale_is_saved_and_joined() -> None:
         small_block(None).load_state_dict(state)
     parts = [allowing(weight(128, 128), "static", each) for each in (1.0, 3.0, 2.0)]
     assert allowed(QuantizedWeight.stack(parts)) == allowed(QuantizedWeight.cat(parts)) == 3
+
+
+def static_block(*scales: Tensor) -> Any:
+    """They are those of MATRICES, and are not checked on the way."""
+    weights = block_weights(128, 128, 2).items()
+    own: Any = {name: plain._allowing(scale) for (name, plain), scale in zip(weights, scales)}
+    return MoE(torch.randn(2, 128).bfloat16(), top_k=1, **own)
+
+
+def scales_state(*values: float) -> dict[str, Tensor]:
+    return {f"{name}.input_scale": torch.tensor([v]) for name, v in zip(MATRICES, values)}
+
+
+def test_w1_takes_a_larger_static_scale_of_the_shared_expert() -> None:
+    given = scales_state(1.0, 2.0, 3.0, 4.0, 9.0)
+    block = static_block(*given.values())
+    assert (allowed(block.w1), allowed(block.w2), given["w1.input_scale"]) == (4, 2, 1)
+    for assign in (False, True):
+        for values, expected in (((1.0, 2.0, 6.0, 5.0), 6), ((3.0, 2.0, 1.0, 1.0), 3)):
+            block.load_state_dict(scales_state(*values), strict=False, assign=assign)
+            assert allowed(block.w1) == expected
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, torch.nan, torch.inf])
+def test_an_unusable_static_scale_is_refused(value: float) -> None:
+    bad, plain, block = torch.tensor([value]), weight(128, 128), small_block("static")
+    faults = {
+        "scaling": lambda: plain.with_fp8_activations(bad),
+        "input_scale": lambda: plain.from_fp8(**plain.state_dict(), input_scale=bad),
+        "w2's input scale": lambda: static_block(torch.ones(1), bad),
+        "w1: input_scale": lambda: block.load_state_dict(scales_state(value), strict=False),
+    }
+    for name, call in faults.items():
+        with pytest.raises((ValueError, RuntimeError), match=f"{name} is {value}, but a static"):
+            call()
+    assert allowed(block.w1) == X_SCALE
+
+
+@torch.no_grad()
+def test_a_static_scale_is_not_read_while_tracing() -> None:
+    plain, x, scale = weight(128, 128), torch.randn(3, 128).bfloat16(), torch.ones(1)
+
+    def layer(x: Tensor, scale: Tensor) -> Any:
+        return anywarp.linear(x, plain.with_fp8_activations(scale))
+
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    for program in (compiled, make_fx(layer)(x, scale)):
+        assert torch.equal(program(x, scale), layer(x, scale))
+
+
+def test_static_scales_in_one_tensor_load_only_one_value() -> None:
+    one = torch.ones(1)
+    block = static_block(one, one.view(1))
+    for values in ((2.0, 3.0), (2.0,)):
+        with pytest.raises(RuntimeError, match="differs from w2's, but the two are one tensor"):
+            block.load_state_dict(scales_state(*values), strict=False)
+        assert one == 1
+    block.load_state_dict(scales_state(4.0, 4.0), strict=False)
+    assert one == 4
+    block.load_state_dict(scales_state(2.0, 3.0), strict=False, assign=True)
+    assert (allowed(block.w1), allowed(block.w2)) == (2, 3)
 
 
 @torch.no_grad()
