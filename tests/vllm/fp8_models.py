@@ -1,6 +1,5 @@
 """Saved models whose experts and attention are in FP8, in the publishers' layouts."""
 
-import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,8 @@ def _compressed(weights: dict[str, Any], **tokens: Any) -> dict[str, Any]:
     }
 
 
-X_SCALE, DOWN_SCALE = 0.125, 0.25  # the largest static ones of the experts' inputs
+X_SCALE, DOWN_SCALE = 0.125, 0.25  # the largest static ones of the routed experts' inputs
+SHARED_SCALE = 0.5
 BY_GROUP = {"strategy": "group", "group_size": 128, "dynamic": True}
 # What shares a scale, and the config.
 FORMATS = {
@@ -44,15 +44,21 @@ FORMATS = {
 }
 
 
-def quantise(source: Path, folder: Path, format: str, seed: int = 0) -> Path:
+def quantise(source: Path, folder: Path, format: str, seed: int = 0, shared: bool = True) -> Path:
     """With scales of three bits, bf16 and fp16 round no weight. vLLM gives a linear layer's parts
-    one scale, which rounds none either if theirs are powers of two."""
+    one scale, which rounds none either if theirs are powers of two. Without `shared`, the shared
+    expert stays 16-bit."""
     unit, config = FORMATS[format]
     tensors = load_file(shutil.copytree(source, folder / "exact") / "model.safetensors")
     stored = {name: t for name, t in tensors.items() if ".experts." not in name}
-    linears = linear_matrices(tensors, "self_attn", "shared_expert")
+    linears = linear_matrices(tensors, "self_attn", *["shared_expert"] * shared)
+    if not shared:
+        key = "ignore" if "ignore" in config else "ignored_layers"
+        config = config | {key: ["lm_head", *linear_matrices(tensors, "shared_expert")]}
+    # Llama 4's stacks are transposed.
+    upright = {n: t.mT if "feed_forward.experts" in n else t for n, t in tensors.items()}
     torch.manual_seed(seed)
-    for name, matrix in (expert_matrices(tensors) | linears).items():
+    for name, matrix in (expert_matrices(upright) | linears).items():
         rows, columns = {"block": BLOCK, "channel": (1, matrix.shape[1])}.get(unit, matrix.shape)
         shape = matrix.shape[0] // rows, matrix.shape[1] // columns
         are_powers = format == "ue8m0" or (unit == "tensor" and name in linears)
@@ -64,7 +70,8 @@ def quantise(source: Path, folder: Path, format: str, seed: int = 0) -> Path:
         matrix.copy_(numbers.float() * spread)
         stored[f"{name}.weight"] = numbers
         if unit == "tensor":
-            static = DOWN_SCALE if re.search(r"\.experts\..*down", name) else X_SCALE
+            static = DOWN_SCALE if "down" in name else X_SCALE
+            static = SHARED_SCALE if "shared_expert" in name else static
             static /= 2 if ".experts.0." in name else 1
             stored[f"{name}.input_scale"], scales = torch.tensor(static), scales.view(())
         ending = "_inv" if "weight_block_size" in config else ""

@@ -5,9 +5,12 @@ import sys
 from pathlib import Path
 
 import on_cpu
+import pytest
 import torch
+from quantised_stand_ins import stand_in_for_fp8
 from saved import errors
 
+stand_in_for_fp8(pytest.MonkeyPatch())
 folder = Path(sys.argv[1])
 runs = [
     (on_cpu.make_config(model, tensor_parallel_size=2, enable_expert_parallel=experts), *known)
@@ -24,6 +27,9 @@ def run_rank(rank):
         with on_cpu.watching() as calls:
             logits = ours.logits(ids)
         assert calls["moe"], ours.said
+        # A static scale of one rank's experts could clip the shared expert's inputs.
+        allowed = getattr(calls["moe"][0][2], "_activations", None)
+        assert allowed == ("per_128" if config.model_config.quantization == "fp8" else None)
         assert rank > 0 or errors(logits, expected).max() < on_cpu.ROUNDING
 
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import fp8_models
 import pytest
 import stand_ins
 import torch
@@ -121,6 +122,8 @@ def test_two_ranks_with_tensor_and_expert_parallelism(models, int4, tmp_path):
     expected = {}
     exact = {models[family]: models[family] for family in ("qwen3_next", "gpt_oss", "llama4_text")}
     exact[int4("compressed")] = int4("compressed") / "exact"
+    static = fp8_models.quantise(models["wide glm"], tmp_path / "fp8", "tensor")
+    exact[static] = static / "exact"
     for folder, reference in exact.items():
         stock = load(make_config(reference), plugin=False)
         ids = clear_ids(stock, 5)

@@ -149,9 +149,10 @@ class MoERunner(Theirs):  # type: ignore[misc, valid-type]
         scale = routing.scale * settings.output_scale(self, mlp)
         routing = routing._replace(logit_bias=gate.layer.bias, scale=scale)
         first, second = ROUTING.spread(routing), MLP.spread(mlp)
-        # One rank's experts may have a static scale that would clip the shared expert's tokens.
-        is_partial = shared is not None and self.routed_experts.expert_map is not None
-        scaling, static = _fp8_inputs((w1, w2), is_partial)
+        # x is rounded once. The routed experts' static scale, of one rank's or all, was measured on
+        # their tokens alone and could clip the shared expert's, whose own a reload may change.
+        up = None if parts[0] is None else linears.weight_of(parts[0])
+        scaling, static = _fp8_inputs((w1, w2), isinstance(up, WeightParts))
         numbers = (self.router.top_k, renormalize, tuple(first[0]), tuple(second[0]), scaling)
         return _Plan(gate, parts, (*first[1:], *second[1:]), static, numbers)
 

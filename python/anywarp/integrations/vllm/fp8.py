@@ -1,6 +1,7 @@
 """vLLM's FP8 weights, with a scale for each block, channel or tensor. They are used in place.
 
-Experts allow FP8 activations where vLLM's own kernel would round them, and with its scales.
+Experts allow FP8 activations where vLLM's own kernel would round them, and with its static scales
+where those suit anywarp's kernels.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anywarp._checks import FLOATS
+from anywarp._checks import FLOATS, is_usable_scale
 from anywarp._quantized import QuantizedWeight
 from anywarp._tables import FP8, FP8_CHANNEL, scales_shape
 from anywarp.integrations.vllm import forms
@@ -52,19 +53,14 @@ def scales_of(layer: Any, matrix: str) -> Tensor:
     return scales
 
 
+def _input_scales(layer: Any) -> list[Tensor]:
+    """Each matrix takes the largest of its experts', as in vLLM."""
+    return [getattr(layer, f"{m}input_scale").data.float().max() for m in forms.EXPERTS]
+
+
 class _Static(forms.Held):
-    """Each matrix takes the largest of its experts' input scales, as in vLLM."""
-
-    def __init__(self, weights: list[QuantizedWeight], layer: Any) -> None:
-        largest = self._largest(layer)
-        super().__init__([w.with_fp8_activations(scale) for w, scale in zip(weights, largest)])
-
-    @staticmethod
-    def _largest(layer: Any) -> list[Tensor]:
-        return [getattr(layer, f"{m}input_scale").data.float().max() for m in forms.EXPERTS]
-
     def reload(self, layer: Any) -> None:
-        for weight, scale in zip(self.matrices, self._largest(layer)):
+        for weight, scale in zip(self.matrices, _input_scales(layer)):
             own: Any = weight.fp8_activations
             own.copy_(scale)
 
@@ -86,9 +82,16 @@ class Form(forms.Form):
         if not self._allows:
             return forms.Held(weights)
         if all(forms.parameters_of(layer, matrix, ("input_scale",)) for matrix in matrices):
-            return _Static(weights, layer)
-        # Where vLLM has one dynamic scale for a whole batch, each token's is finer.
-        scaling = "per_128" if getattr(layer.quant_method, "block_quant", False) else "per_token"
+            scales = _input_scales(layer)
+            # vLLM rounds x times the route's weight, whose scale would clip x itself.
+            is_of_x = not layer.apply_router_weight_on_input
+            if is_of_x and all(is_usable_scale(scale.item()) for scale in scales):
+                return _Static([w.with_fp8_activations(s) for w, s in zip(weights, scales)])
+            scaling = "per_128"
+        else:
+            # Where vLLM has one dynamic scale for a whole batch, each token's is finer.
+            has_blocks = getattr(layer.quant_method, "block_quant", False)
+            scaling = "per_128" if has_blocks else "per_token"
         return forms.Held([weight.with_fp8_activations(scaling) for weight in weights])
 
     def randomize(self, layer: Any, matrix: str, generator: torch.Generator) -> None:
