@@ -112,7 +112,8 @@ def patch(
     rounded values: load the model again for the originals. `save_pretrained` writes them compactly.
 
     An FP8 checkpoint that asks for FP8 activations gets them where they are faster. False for
-    `fp8_activations` keeps them 16-bit, through later calls too. `quantize` never asks for them.
+    `fp8_activations` keeps them 16-bit in the patched modules, through later calls too: without
+    `linear`, transformers' own `FP8Linear` layers go on rounding. `quantize` never asks for them.
     """
     _require_module(model)
     check_kind("fp8_activations", fp8_activations, (bool,))
