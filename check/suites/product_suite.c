@@ -300,6 +300,20 @@ static void sums_that_wrap_the_pipeline(fixture *fix) {
     }
 }
 
+/* With a tile for every second processor, split-K's blocks get unequal shares of a tile's rows. */
+static void rows_shared_between_split_sums(fixture *fix) {
+    static const int64_t rows[] = {40, 105, 200};
+    for (int i = 0; i < COUNT_OF(rows); i++) {
+        test_case spec = padded_case(fix);
+        spec.tokens = rows[i];
+        spec.product.features = 64 * aw_max(fix->device->props->processors / 2, 1) - 8;
+        spec.product.depth = 256;
+        spec.product.batch = 1;
+        spec.product.wide_y = i == 1;
+        sweep_fitted(fix, spec);
+    }
+}
+
 /* A block that stays takes its pipeline from one tile into the next, here at an odd stage. */
 static void several_tiles_for_each_block(fixture *fix) {
     const int64_t tiles = 3 * (int64_t)fix->device->props->processors + 7;
@@ -407,6 +421,7 @@ static const fixture_test tests[] = {
     FIXTURE_TEST(batches_by_pointers, AW_OP_DENSE),
     FIXTURE_TEST(many_small_products, AW_OP_DENSE),
     FIXTURE_TEST(sums_that_wrap_the_pipeline, PRODUCT_OPS),
+    FIXTURE_TEST(rows_shared_between_split_sums, AW_OP_DENSE),
     FIXTURE_TEST(several_tiles_for_each_block, PRODUCT_OPS),
     FIXTURE_TEST(patterns_of_groups, AW_OP_GROUPED),
     FIXTURE_TEST(counts_of_groups, AW_OP_GROUPED),

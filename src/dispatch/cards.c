@@ -20,12 +20,12 @@
 /* clang-format off */
 #define AW_H100_COSTS(X)                                                                           \
     X(bytes_per_us, 3.1e6)                                                                         \
-    /* A joint fit to the times of every shape of tile in 168 runs on an H100 and an H200, so one  \
-     * of them alone means little. The tile that they choose is 2.5% slower than the best. */      \
+    /* A joint fit to the times of many shapes of tile in 193 runs on an H100 and an H200, so one  \
+     * of them alone means little. The tile that they choose is 1.8% slower than the best. */      \
     X(dense.start_us, 1.01)                                                                        \
     X(dense.unpack_start_us, 0.356)                                                                \
-    X(dense.pair_start_us, 0.036)                                                                  \
-    X(dense.split_k_start_us, 1.3)                                                                 \
+    X(dense.pair_start_us, 0.064)                                                                  \
+    X(dense.split_k_start_us, 0.98)                                                                \
     X(dense.wgmma_area_us, 1.3e-3)                                                                 \
     X(dense.unpack_us, 0.0798)                                                                     \
     X(dense.unpack_byte_us, 0.0665)                                                                \
@@ -34,11 +34,11 @@
     X(dense.missing_row_share, 0.486)                                                              \
     X(dense.l2_row_us, 1.08e-5)                                                                    \
     X(dense.multicast_share, 0.986)                                                                \
-    X(dense.split_k_slowness, 1.18)                                                                \
+    X(dense.larger_multicast_share, 0.797)                                                         \
     X(dense.epilogue_us, 0.914)                                                                    \
     X(dense.tma_store_us, 5.32e-5)                                                                 \
     X(dense.general_store_us, 25e-5)                                                               \
-    X(dense.split_k_store_us, 22.2e-5)                                                             \
+    X(dense.split_k_store_us, 27.1e-5)                                                             \
     X(dense.memory_slowness, 1.13)                                                                 \
     X(dense.reread_slowness, 0.099)                                                                \
     /* Breaks ties where memory sets the pace, as in the head, whose turned tiles lose 5%. */      \

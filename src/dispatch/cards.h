@@ -71,7 +71,7 @@ typedef struct aw_dense_costs {
     double wgmma_area_us, unpack_us, unpack_byte_us, unpack_area_us;
     double port_row_us, missing_row_share; /* into one multiprocessor; of a row past M's end */
     double l2_row_us, multicast_share;     /* for each busy block; of a row that a pair shares */
-    double split_k_slowness;
+    double larger_multicast_share;
     /* For a tile, and then for each of its elements. */
     double epilogue_us, tma_store_us, general_store_us, split_k_store_us;
     double memory_slowness, reread_slowness; /* the second is added if clusters share weights */

@@ -164,12 +164,7 @@ __device__ inline void arrive_threads(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Among the cluster's threads that have not exited.
-__device__ inline void sync_cluster() {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-// The same, but it orders no memory, and so waits for no store.
+// Among the cluster's threads that have not exited. It orders no memory, and so waits for no store.
 __device__ inline void meet_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -179,13 +174,13 @@ __device__ inline void fence_barrier_init() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-__device__ inline float4 load_from_cluster(uint32_t address) {
-    float4 v;
-    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-                 : "r"(address)
+// Four floats, into the twin of `to` in a block of the cluster. Its twin of `landed` counts them.
+__device__ inline void send_to_block(int block, float4 *to, const float *four, Barrier &landed) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], "
+                 "{%1, %2, %3, %4}, [%5];" ::"r"(cluster_address(to, block)),
+                 "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]),
+                 "r"(cluster_address(&landed, block))
                  : "memory");
-    return v;
 }
 
 // ---- Copies ----
@@ -214,6 +209,13 @@ __device__ inline void tma_load_3d_multicast(void *to, const void *map, int x, i
         ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
         "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed)), "h"(uint16_t{3})
         : "memory");
+}
+
+// The same box, into L2.
+__device__ inline void tma_prefetch_3d(const void *map, int x, int y, int z) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
+                 "r"(x), "r"(y), "r"(z)
+                 : "memory");
 }
 
 __device__ inline void tma_store_3d(const void *from, const void *map, int x, int y, int z) {

@@ -13,6 +13,7 @@ enum {
     AW_BOX_BYTES = 64 * AW_CHUNK_BYTES,
     AW_DENSE_STORE_ROWS = 16, /* in a box of y */
     AW_DENSE_MAX_STAGES = 16,
+    AW_DENSE_MAX_SPLIT_K = 8,
     AW_SCALED_DENSE_TILE_M = 160,     /* with quantised weights */
     AW_DENSE_SCALES_BYTES = 3 * 1024, /* W8A8: at the end of a stage */
     /* All but two boxes for each consumer's results, and the barriers. */
@@ -28,6 +29,7 @@ typedef struct aw_dense_operand {
     int32_t batched;   /* 0 if one matrix serves the whole batch */
     int32_t constant;  /* nonzero if it may be fetched before the previous kernel has ended */
     int32_t read_once; /* nonzero if L2 need not keep it */
+    int32_t prefetch;  /* the columns that are brought into L2 meanwhile, if it is not constant */
 } aw_dense_operand;
 
 typedef enum aw_dense_store {

@@ -187,40 +187,21 @@ __device__ __forceinline__ void store_turned(const aw_dense_args &args, const fl
 }
 
 // Every other case: the fp32 sums pass through shared memory, and a thread applies the epilogue to
-// four adjacent columns. This is also the split-K reduction: each block adds up a share of the
-// rows, in the order of the ranks.
+// four adjacent columns.
 using SumRow = float[64 + 4]; // padded against bank conflicts
 constexpr int kPassingRows = 48;
 static_assert(kPassingRows * sizeof(SumRow) <= 2 * AW_BOX_BYTES, "they lie over the two boxes");
-static_assert(AW_DENSE_CONSUMERS * AW_DENSE_TILE_M * sizeof(SumRow) <= AW_DENSE_PIPELINE_BYTES,
-              "split-K's parts lie over the stages");
-
-__device__ inline float4 add_parts(const float *own, int split_k) {
-    float4 total = {};
-#pragma unroll 4
-    for (int block = 0; block < split_k; ++block) {
-        const float4 part = load_from_cluster(cluster_address(own, block));
-        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-    }
-    return total;
-}
 
 template <typename T, int kSums>
 __device__ __forceinline__ void general_epilogue(const aw_dense_args &args,
                                                  const float (&sums)[kSums], const WorkTile &tile,
                                                  SumRow *rows, int consumer) {
     constexpr int kQuads = 64 / 4;
-    constexpr int kRowsAtOnce = kWarpgroup / kQuads;
-    const bool split = args.split_k > 1;
-    const int held = split ? AW_DENSE_TILE_M : kPassingRows;
     const int column = threadIdx.x % kQuads * 4;
-    const int own_row =
-        (split ? cluster_rank() : 0) * kRowsAtOnce + threadIdx.x % kWarpgroup / kQuads;
     const aw_view output = matrix_at(args.output, tile.matrix);
-    const auto sync = [&] { split ? sync_cluster() : sync_threads(1 + consumer, kWarpgroup); };
 #pragma unroll 1
-    for (int first = 0; first < tile.m; first += held) {
-        const int end = min(first + held, tile.m);
+    for (int first = 0; first < tile.m; first += kPassingRows) {
+        const int end = min(first + kPassingRows, tile.m);
         float *own = &rows[lane_index() % 4 * 2 - first][16 * warp_in_group() + lane_index() / 4];
 #pragma unroll
         for (int s = 0; s < kSums; s += 8) {
@@ -232,17 +213,16 @@ __device__ __forceinline__ void general_epilogue(const aw_dense_args &args,
                 }
             }
         }
-        sync();
+        sync_threads(1 + consumer, kWarpgroup);
 #pragma unroll 1
-        for (int row = own_row; first + row < end; row += args.split_k * kRowsAtOnce) {
-            const float *from = &rows[row][column];
-            const float4 total =
-                split ? add_parts(from, args.split_k) : *reinterpret_cast<const float4 *>(from);
+        for (int row = threadIdx.x % kWarpgroup / kQuads; first + row < end;
+             row += kWarpgroup / kQuads) {
+            const float4 total = *reinterpret_cast<const float4 *>(&rows[row][column]);
             float values[4] = {total.x, total.y, total.z, total.w};
             finish<T>(args.epilogue, output, tile.first_m + first + row, tile.first_n + column,
                       args.n, values);
         }
-        sync();
+        sync_threads(1 + consumer, kWarpgroup);
     }
 }
 

@@ -15,15 +15,15 @@
 //
 // A cluster has one of two uses. The blocks of a pair take adjacent tiles along N, and each
 // multicasts half of the inputs to both. With split-K, its blocks share one tile, add their parts
-// through distributed shared memory, and end.
+// (split_k.cuh), and end.
 //
 // Under PDL (programmatic dependent launch), only constant weights are fetched before the previous
-// kernel has ended. Whatever lies past an end reads as zero.
+// kernel has ended, and others at most prefetched into L2. Whatever lies past an end reads as zero.
 #pragma once
 
 #include "hopper/common/scaled_loop.cuh"
 #include "hopper/common/w8a8_loop.cuh"
-#include "hopper/dense/epilogue.cuh"
+#include "hopper/dense/split_k.cuh"
 
 namespace aw {
 
@@ -33,6 +33,7 @@ struct DenseShared {
     char stages[AW_DENSE_PIPELINE_BYTES];
     char results[AW_DENSE_CONSUMERS][2 * AW_BOX_BYTES];
     Barrier full[AW_DENSE_MAX_STAGES], empty[AW_DENSE_MAX_STAGES];
+    Barrier landed[AW_DENSE_CONSUMERS]; // split-K's parts
 };
 static_assert(AW_DENSE_PIPELINE_BYTES % kGroupBytes == 0, "the swizzle needs aligned boxes");
 static_assert(sizeof(DenseShared) <= AW_HOPPER_SHARED_BYTES, "the pipeline is too large");
@@ -83,6 +84,9 @@ template <typename T, Format kFormat> struct Dense {
         if (threadIdx.x < args.stages) {
             shared.full[threadIdx.x].init(kRounded ? kLanes + 2 : 1);
             shared.empty[threadIdx.x].init(args.consumers * kWarpgroup / kLanes << args.paired);
+            if (threadIdx.x < AW_DENSE_CONSUMERS) {
+                shared.landed[threadIdx.x].init(1);
+            }
             fence_barrier_init();
             fence_proxy_async();
         }
@@ -151,6 +155,12 @@ template <typename T, Format kFormat> struct Dense {
             const int first_k = uniform(first_k_tile() * tile_k + feed.k);
             const int end_k = uniform(first_k + k_tiles() * tile_k);
             if (index == cluster_index() && !operand.constant) {
+#pragma unroll 1
+                for (int k = 0; k < operand.prefetch; k += AW_CHUNK_COLUMNS) {
+                    if (elect_one()) {
+                        tma_prefetch_3d(feed.map, first_k + k, row, matrix);
+                    }
+                }
                 pdl_wait();
             }
 #pragma unroll 1
@@ -326,16 +336,17 @@ template <typename T, Format kFormat> struct Dense {
                     continue;
                 }
             }
+            if (args.split_k > 1) {
+                SentRows *inbox = reinterpret_cast<SentRows *>(shared.stages);
+                reduce_split_k(sums[0], tile, args.split_k, inbox + consumer * kMostSentRows,
+                               shared.landed[consumer]);
+                tile = own_rows(tile, args.split_k);
+            }
             if (args.store == AW_STORE_BY_TMA) {
                 epilogue.store(sums[0], tile);
                 continue;
             }
             SumRow *rows = reinterpret_cast<SumRow *>(shared.results[consumer]);
-            if (args.split_k > 1) {
-                sync_threads(1 + AW_DENSE_CONSUMERS,
-                             args.consumers * kWarpgroup); // the pipeline is now idle
-                rows = reinterpret_cast<SumRow *>(shared.stages) + consumer * AW_DENSE_TILE_M;
-            }
             general_epilogue<T>(args, sums[0], tile, rows, consumer);
         }
         epilogue.drain();

@@ -11,6 +11,8 @@
 #include "hopper/round/launch.h"
 #include "portable/pack/launch.h"
 
+enum { PREFETCHED_CHUNKS = 6 };
+
 /* How TMA reads an operand. A copy keeps whichever dimension is contiguous. */
 typedef struct access {
     bool mn_major;
@@ -101,6 +103,16 @@ static void cut_into_tiles(const aw_product *p, aw_dense_shape shape, aw_dense_a
     args->split_k_tiles = (int32_t)aw_ceil_div(args->k_tiles, shape.split_k);
 }
 
+/* Memory stands idle while the previous kernel ends. Where blocks share weights, or their pipelines
+ * hold them all, a prefetch only delays the fetches. */
+static int32_t prefetched_columns(const aw_device_props *props, const aw_product *p,
+                                  const aw_dense_operand *weight) {
+    const double bytes = 2 * (double)p->n * (double)p->k;
+    const bool gains = weight->read_once && !weight->mn_major && !AW_IS_QUANTISED(p->w.dtype) &&
+                       bytes > (double)props->processors * AW_DENSE_PIPELINE_BYTES;
+    return gains ? (int32_t)aw_min(p->k, (int64_t)PREFETCHED_CHUNKS * AW_CHUNK_COLUMNS) : 0;
+}
+
 /* TMA can read both factors. `args` has what is known of them, as the product stands. */
 static aw_status launch_tiles(aw_gpu *gpu, aw_product p, aw_dense_shape shape, aw_entry entry,
                               aw_dense_args *args, aw_stream stream) {
@@ -108,11 +120,14 @@ static aw_status launch_tiles(aw_gpu *gpu, aw_product p, aw_dense_shape shape, a
     args->weight.batched = p.w.batch_stride != 0;
     const bool is_own =
         args->weight.batched || p.batch == 1; /* each matrix of weights, to one of y */
+    args->weight.read_once =
+        is_own && p.m <= (shape.turned ? shape.consumers * 64 << shape.paired : shape.tile_m);
+    args->weight.prefetch = prefetched_columns(aw_gpu_props(gpu), &p, &args->weight);
     args->scales = p.w.scales;
     args->weight_dtype = p.w.dtype;
     args->output = aw_batch_of(p.y, p.m);
     args->epilogue = aw_epilogue_of(&p);
-    args->store = shape.split_k == 1 && can_store_by_tma(&p) ? AW_STORE_BY_TMA : AW_STORE_ANY;
+    args->store = can_store_by_tma(&p) ? AW_STORE_BY_TMA : AW_STORE_ANY;
     if (shape.turned) {
         const aw_dense_operand weight = args->weight;
         args->weight = args->input;
@@ -121,8 +136,6 @@ static aw_status launch_tiles(aw_gpu *gpu, aw_product p, aw_dense_shape shape, a
         p = aw_transposed_product(&p);
     }
     cut_into_tiles(&p, shape, args);
-    args->input.read_once = shape.turned && is_own && args->n_tiles == 1;
-    args->weight.read_once = !shape.turned && is_own && args->m_tiles == 1;
     AW_TRY(encode_operand(gpu, &p, p.x, p.m, args->input.mn_major, shape.tile_m, 1 + shape.paired,
                           &args->input_map));
     AW_TRY(encode_operand(gpu, &p, p.w, p.n, args->weight.mn_major, 64, 1, &args->weight_map));

@@ -10,8 +10,6 @@
 #include <math.h>
 #include <string.h>
 
-enum { MOST_SPLIT_K = 8 };
-
 typedef struct search {
     const aw_device_props *props;
     const aw_product *product;
@@ -61,11 +59,13 @@ static double estimate(const search *s, aw_dense_shape shape) {
     const double weights = s->scaled ? tile_n * bytes / 2 : tile_n; /* as whole rows */
     const double port =
         c->port_row_us * (weights + shape.tile_m + c->missing_row_share * missing_m);
+    /* In one wave, multicast gains most on the larger factor, whose rows few other blocks read. */
+    const double shared =
+        waves == 1 && p->m >= p->n ? c->larger_multicast_share : c->multicast_share;
     const double cache =
-        c->l2_row_us * busy * (weights + shape.tile_m * (shape.paired ? c->multicast_share : 1));
+        c->l2_row_us * busy * (weights + shape.tile_m * (shape.paired ? shared : 1));
     const double step =
-        eighth_root(eighth_power(tensor) + eighth_power(port) + eighth_power(cache)) *
-        (split ? c->split_k_slowness : 1);
+        eighth_root(eighth_power(tensor) + eighth_power(port) + eighth_power(cache));
     const double store_us =
         split ? c->split_k_store_us : (s->quick_store ? c->tma_store_us : c->general_store_us);
     const double epilogue = c->epilogue_us + store_us * tile_n * shape.tile_m;
@@ -112,7 +112,8 @@ static void consider_splits(search *s, aw_dense_shape shape) {
     do {
         consider(s, shape);
         shape.split_k *= 2;
-    } while (shape.split_k <= MOST_SPLIT_K && tiles <= clusters_at_once(s->props, shape.split_k));
+    } while (shape.split_k <= AW_DENSE_MAX_SPLIT_K &&
+             tiles <= clusters_at_once(s->props, shape.split_k));
 }
 
 /* As the main loops have instructions. W8A8's boxes must each lie within a block of scales. */
