@@ -55,7 +55,8 @@ QUANTISED: dict[str, Callable[[Path, Path], Path]] = {
     "nvfp4": functools.partial(fp4_models.quantise, format="modelopt", linears=True),
     "fp8-block": functools.partial(fp8_models.quantise, format="block"),
     "fp8-channel": functools.partial(fp8_models.quantise, format="dynamic"),
-    "fp8-tensor": functools.partial(fp8_models.quantise, format="modelopt"),
+    # Beside an FP8 shared expert, its static scales would go unused.
+    "fp8-tensor": functools.partial(fp8_models.quantise, format="modelopt", shared=False),
 }
 
 
