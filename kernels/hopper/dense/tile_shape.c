@@ -61,7 +61,7 @@ static double estimate(const search *s, aw_dense_shape shape) {
         c->port_row_us * (weights + shape.tile_m + c->missing_row_share * missing_m);
     /* In one wave, multicast gains most on the larger factor, whose rows few other blocks read. */
     const double shared =
-        waves == 1 && p->m >= p->n ? c->larger_multicast_share : c->multicast_share;
+        waves == 1 && p->m > p->n ? c->larger_multicast_share : c->multicast_share;
     const double cache =
         c->l2_row_us * busy * (weights + shape.tile_m * (shape.paired ? shared : 1));
     const double step =
