@@ -154,9 +154,14 @@ __device__ inline int cluster_count() {
 
 // ---- Barriers of threads ----
 
-// `id` is from 1 to 15.
+// `id` is from 1 to 15. All who wait must do so in the same instruction.
 __device__ inline void sync_threads(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// The same for warps of different roles, which each wait in their own code.
+__device__ inline void sync_roles(int id, int threads) {
+    asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // Counts towards it without waiting.

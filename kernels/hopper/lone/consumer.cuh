@@ -16,7 +16,7 @@ template <typename T, Kind kKind, Format kFormat> class Consumer {
         : block_(block), args_(block.args), next_(warp * block.args.run_groups) {}
 
     __device__ __forceinline__ void run() {
-        sync_threads(kSetUp, AW_LONE_THREADS);
+        sync_roles(kSetUp, AW_LONE_THREADS);
         prefetch_line(args_.inputs[0].data);
         own_weights_ = kept(own_weight_offset());
         own_inputs_ = kept(shared_address(block_.inputs()) + own_input_offset(is_bytes(kFormat)));
@@ -71,7 +71,7 @@ template <typename T, Kind kKind, Format kFormat> class Consumer {
                 sum_runs<kLength, kChained>(product, kKind == kDown && product == 0 ? routes : 1);
             } while (kKind == kDown && product-- > 0);
             if (!kChained) {
-                sync_threads(kSummed, AW_LONE_THREADS - kLanes);
+                sync_roles(kSummed, AW_LONE_THREADS - kLanes);
             } else if (lane_index() == 0) {
                 block_.summed(turn).arrive();
             }

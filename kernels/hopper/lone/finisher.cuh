@@ -19,7 +19,7 @@ template <typename T, Kind kKind> class Finisher {
         clear(args_.layout.partials, args_.layout.weights, args_.chained ? kPending : 0);
         clear(args_.layout.weights, args_.layout.losses, 0);
         __syncwarp();
-        args_.chained ? sync_threads(kSetUp, AW_LONE_THREADS)
+        args_.chained ? sync_roles(kSetUp, AW_LONE_THREADS)
                       : arrive_threads(kSetUp, AW_LONE_THREADS);
         prefetch_line(args_.outputs[0]);
         if constexpr (kKind == kGateUp) {
@@ -68,7 +68,7 @@ template <typename T, Kind kKind> class Finisher {
         const float *weights = block_.weights() + own;
         const float *end = partials + args_.layout.partial_stride - AW_LONE_SUM_GROUPS;
         float4 sums = {};
-        sync_threads(kSummed, AW_LONE_THREADS - kLanes);
+        sync_roles(kSummed, AW_LONE_THREADS - kLanes);
 #pragma unroll 1
         do {
 #pragma unroll

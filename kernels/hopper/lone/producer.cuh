@@ -23,7 +23,7 @@ template <Kind kKind, Format kFormat> class Producer {
         if (kKind == kDown || (kKind != kGateUp && args_.prefetches < 0)) {
             allow_next();
         }
-        sync_threads(kSetUp, AW_LONE_THREADS);
+        sync_roles(kSetUp, AW_LONE_THREADS);
         if constexpr (kKind == kDown) {
             fetch_down();
         } else if constexpr (kKind == kGateUp) {
