@@ -2,8 +2,11 @@
 #include "support/testing.h"
 #include "support/trial.h"
 
+#include "check/cases/quantised_case.h"
+
 #include "context.h"
 #include "dispatch/choose.h"
+#include "dispatch/table.h"
 
 #include <stdio.h>
 #include <unistd.h>
@@ -97,6 +100,33 @@ static void every_valid_call_gets_the_cheapest_kernel(void **state) {
             assert_cheapest_is_chosen(&older, &spec);
         }
     }
+}
+
+static const char *kernel_for_fp8_row(aw_dtype scales, int64_t blocks, layout lie) {
+    test_case spec = case_plain(AW_OP_DENSE, AW_BF16);
+    case_set_formats(&spec, AW_F8_E4M3, AW_DTYPE_NONE);
+    spec.quantised.scale_dtype = scales;
+    spec.layouts[ROLE_W_SCALES] = lie;
+    spec.tokens = 1;
+    spec.product.features = (int64_t)17 * 128;
+    spec.product.depth = blocks * 128;
+    const aw_problem problem = trial_problem(&spec);
+    const aw_kernel *chosen = NULL;
+    ASSERT_OK(aw_choose_kernel(&recorded_h100, &problem, &free_choice, &chosen));
+    return chosen->name;
+}
+
+/* The kernel for one token reads scales in aligned words. */
+static void no_word_of_scales_is_half_outside_their_buffer(void **state) {
+    (void)state;
+    const aw_kernel *lone = NULL;
+    if (aw_find_kernel("gemv_sm90_lone", AW_DEVICE_GPU, &lone) != AW_OK) {
+        skip();
+    }
+    assert_string_equal(kernel_for_fp8_row(AW_F32, 15, LAYOUT_DENSE), lone->name);
+    assert_string_equal(kernel_for_fp8_row(AW_BF16, 16, LAYOUT_DENSE), lone->name);
+    assert_string_not_equal(kernel_for_fp8_row(AW_BF16, 15, LAYOUT_DENSE), lone->name);
+    assert_string_not_equal(kernel_for_fp8_row(AW_BF16, 16, LAYOUT_MISALIGNED), lone->name);
 }
 
 static const char *refuse_everything(const aw_device_props *props, const aw_problem *problem) {
@@ -235,6 +265,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_kernel_is_complete),
         cmocka_unit_test(every_valid_call_gets_the_cheapest_kernel),
+        cmocka_unit_test(no_word_of_scales_is_half_outside_their_buffer),
         cmocka_unit_test(a_forced_kernel_that_refuses_gives_its_reason),
         cmocka_unit_test(an_empty_problem_needs_no_kernel),
         cmocka_unit_test(anywarp_kernel_forces_one_by_name),

@@ -10,7 +10,9 @@ static const char *lone_refusal(const aw_device_props *props, const aw_problem *
     if (reason) {
         return reason;
     }
-    return problem->product.k > AW_LONE_MOST_INPUTS ? "it takes a K of at most 40960" : NULL;
+    return problem->product.k > AW_LONE_MOST_INPUTS
+               ? "it takes a K of at most 40960"
+               : aw_lone_scales_refusal(aw_weight_of_product(&problem->product));
 }
 
 static double lone_cost(const aw_device_props *props, const aw_problem *problem) {

@@ -33,6 +33,20 @@ static int log_stage_groups(aw_dtype format, int64_t groups, bool chained) {
     return log;
 }
 
+/* cp.async moves aligned words, and none may reach outside the caller's buffer. */
+const char *aw_lone_scales_refusal(aw_weight weights) {
+    const aw_scales s = weights.view.scales;
+    if (!AW_IS_BYTES(weights.view.dtype) || s.dtype == AW_F32 || weights.rows == 0) {
+        return NULL;
+    }
+    const int64_t last = (weights.count - 1) * s.batch_stride +
+                         ((s.first_row + weights.rows - 1) >> s.row_shift) * s.row_stride +
+                         (weights.columns - 1) / AW_LONE_GROUP * s.column_stride;
+    return (uintptr_t)s.data % 4 == 0 && last % 2 == 1
+               ? NULL
+               : "its 16-bit scales must begin and end on a multiple of 4 bytes";
+}
+
 aw_status aw_lone_describe(aw_gpu *gpu, const char *input, aw_weight weights, int tile_n,
                            int source, aw_lone_args *args) {
     if (weights.rows == 0) {

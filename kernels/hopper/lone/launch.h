@@ -9,6 +9,9 @@
 /* The most inputs that a launch keeps in shared memory, each row counted in whole groups. */
 enum { AW_LONE_MOST_INPUTS = 40960 };
 
+/* NULL if the kernels can read these weights' scales, or there are none. */
+const char *aw_lone_scales_refusal(aw_weight weights);
+
 /* Fills args->weights[source], and the product that it belongs to, whose tiles have tile_n of the
  * weights' rows. Absent weights leave zeros. */
 aw_status aw_lone_describe(aw_gpu *gpu, const char *input, aw_weight weights, int tile_n,

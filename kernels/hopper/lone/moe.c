@@ -120,8 +120,19 @@ static bool lone_fuses_norm(const aw_problem *problem, const aw_norm_desc *norm)
     return aw_router_reads_x(problem) && aw_lone_fuses_norm(norm);
 }
 
+static const char *scales_refusal(const aw_mlp *mlp) {
+    const aw_weight *weights[] = {&mlp->gate, aw_second_matrix(mlp), &mlp->down};
+    const char *reason = NULL;
+    for (int i = 0; i < 3 && !reason; i++) {
+        reason = aw_lone_scales_refusal(*weights[i]);
+    }
+    return reason;
+}
+
 static const char *lone_refusal(const aw_device_props *props, const aw_problem *problem) {
     const char *reason = aw_decode_moe_refusal(props, problem);
+    reason = reason ? reason : scales_refusal(&problem->routed);
+    reason = reason ? reason : scales_refusal(&problem->shared);
     if (reason) {
         return reason;
     }
