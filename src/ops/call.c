@@ -59,6 +59,9 @@ static aw_status launch_call(const aw_context *context, aw_call *call, const aw_
 void aw_place_view(aw_matrices_view *view) {
     static _Alignas(AW_WORKSPACE_ALIGNMENT) char anywhere;
     view->data = view->data ? view->data : &anywhere;
+    if (aw_needs_scales(view->format) && !view->scales.data) {
+        view->scales.data = &anywhere;
+    }
 }
 
 void aw_place_views(aw_product *product) {

@@ -79,6 +79,7 @@ static test_case draw_case(random_state *random, call_kind kind) {
                           .scaling = (aw_fp8_scaling)(spec.seed % 3)};
     if (spec.fp8.allowed && kind == KIND_LINEAR) { /* they win only on large, bare layers */
         spec.tokens = 64 + random_below(random, 512);
+        spec.product.depth = spec.seed % 4 == 1 ? 4096 : spec.product.depth;
         spec.product.beta = 0;
         spec.product.bias = BIAS_NONE;
         spec.product.activation = AW_IDENTITY;
