@@ -22,7 +22,7 @@ middle:
 	    tests/vllm/test_fp4.py::test_each_format_runs_as_a_whole_block_and_is_held_once \
 	    "tests/vllm/test_fp8.py::test_each_format_runs_in_place_and_allows_what_vllm_rounds[block]" \
 	    "tests/vllm/test_fp8.py::test_each_format_runs_in_place_and_allows_what_vllm_rounds[modelopt]" \
-	    tests/vllm/test_engine.py -k "not two_ranks"
+	    tests/vllm/test_engine.py tests/vllm/test_serve.py -k "not two_ranks"
 
 # vLLM 0.36 brings the newest transformers and PyTorch, and `make test` has the oldest.
 transformers:
