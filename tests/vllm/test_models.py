@@ -8,9 +8,8 @@ from unittest import mock
 
 import fp8_models
 import pytest
-import stand_ins
 import torch
-from on_cpu import assert_same, clear_ids, compare, load, make_config, reasons, watching
+from on_cpu import assert_same, clear_ids, compare, load, make_config, reasons, stand_ins, watching
 from vllm import envs, ir
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.model_executor.custom_op import op_registry_oot
