@@ -30,6 +30,7 @@ from anywarp._checks import (
     check_scaled,
     check_shape,
     check_tensor,
+    is_usable_scale,
     scale_value,
 )
 from anywarp._holder import HoldsQuantized
@@ -61,8 +62,8 @@ def _tokens_for(name: str, states: Tensor, wanted: torch.dtype | None) -> Tensor
 def _larger_scale(own: Tensor | None, *shared: Tensor | None) -> Tensor | None:
     """A copy of the shared expert's static scale, if w1's own would clip its inputs."""
     largest = max(shared, key=lambda scale: scale_value(scale) or 0)
-    first, second = scale_value(own), scale_value(largest)
-    return largest.clone() if largest is not None and first and second and second > first else None
+    first, second = scale_value(own) or 0, scale_value(largest) or 0
+    return largest.clone() if largest is not None and 0 < first < second else None
 
 
 def route(
@@ -333,11 +334,26 @@ class MoE(HoldsQuantized):
     def _is_other_layout(self, name: str) -> bool:
         return name == "expert_sets"
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        *rest: Any,
+    ) -> None:
         keys = [f"{prefix}{name}.input_scale" for name in _READERS_OF_X]
-        if (larger := _larger_scale(*map(state_dict.get, keys))) is not None:
-            state_dict = state_dict | {keys[0]: larger}
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        held = {f"{prefix}{n}.input_scale": w._input_scale() for n, w in self._quantized().items()}
+        if (first := held.get(keys[0])) is not None and any(key in state_dict for key in keys):
+            # A checkpoint may come a shard at a time, so w1's own is kept beside a larger one.
+            own = state_dict.get(keys[0], getattr(self, "_own_scale", first))
+            if is_usable_scale(scale_value(own) or 0):
+                self._own_scale = own.clone()
+            larger = _larger_scale(own, *(state_dict.get(key, held.get(key)) for key in keys[1:]))
+            missing.extend({keys[0]} - state_dict.keys())
+            state_dict = state_dict | {keys[0]: own if larger is None else larger.to(own.device)}
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **keywords: Any) -> Any:
         """What decides the routes follows the device alone, since rounding it would change them.

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 from typing import Any
 
@@ -245,6 +246,17 @@ def test_w1_takes_a_larger_static_scale_of_the_shared_expert() -> None:
         for values, expected in (((1.0, 2.0, 6.0, 5.0), 6), ((3.0, 2.0, 1.0, 1.0), 3)):
             block.load_state_dict(scales_state(*values), strict=False, assign=assign)
             assert allowed(block.w1) == expected
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(("values", "expected"), [((2, 1, 3, 4), 4), ((2, 1, 1, 1), 2)])
+def test_static_scales_may_be_loaded_one_at_a_time(assign, values, expected) -> None:
+    for order in itertools.permutations(scales_state(*map(float, values)).items()):
+        block = static_block(*(torch.full((1,), 8.0) for _ in MATRICES))
+        for key, scale in order:
+            result = block.load_state_dict({key: scale.clone()}, strict=False, assign=assign)
+            assert result.missing_keys.count("w1.input_scale") == (key != "w1.input_scale")
+        assert allowed(block.w1) == expected
 
 
 @pytest.mark.parametrize("value", [0.0, -1.0, torch.nan, torch.inf])
