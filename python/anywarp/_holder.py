@@ -67,9 +67,12 @@ class HoldsQuantized(torch.nn.Module):
             elif self._is_other_layout(name):
                 yield f"cannot load {key}: only one of the two blocks has experts in mixed formats"
 
+    def _input_scales(self) -> dict[str, Tensor | None]:
+        return {name: weight._input_scale() for name, weight in self._quantized().items()}
+
     def _check_scale_is_own(self, name: str, state: dict[str, Tensor], prefix: str) -> None:
         """It is written in place, for captured graphs, so all who share it must get one value."""
-        scales = {other: weight._input_scale() for other, weight in self._quantized().items()}
+        scales = self._input_scales()
         own, new = scales.pop(name), scale_value(state.get(f"{prefix}{name}.input_scale"))
         if own is None or new is None:
             return

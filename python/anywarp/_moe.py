@@ -270,7 +270,7 @@ class MoE(HoldsQuantized):
             if weight is not None and not isinstance(weight, torch.nn.Parameter):
                 weight = torch.nn.Parameter(weight, weight.requires_grad)
             self.register_parameter(name, weight)
-        scales = {name: weight._input_scale() for name, weight in self._quantized().items()}
+        scales = self._input_scales()
         for name, scale in scales.items():
             check_scale_value(f"{name}'s input scale", scale)
         larger = _larger_scale(*map(scales.get, _READERS_OF_X))
@@ -344,7 +344,7 @@ class MoE(HoldsQuantized):
         *rest: Any,
     ) -> None:
         keys = [f"{prefix}{name}.input_scale" for name in _READERS_OF_X]
-        held = {f"{prefix}{n}.input_scale": w._input_scale() for n, w in self._quantized().items()}
+        held = {f"{prefix}{name}.input_scale": own for name, own in self._input_scales().items()}
         if (first := held.get(keys[0])) is not None and any(key in state_dict for key in keys):
             # A checkpoint may come a shard at a time, so w1's own is kept beside a larger one.
             own = state_dict.get(keys[0], getattr(self, "_own_scale", first))
