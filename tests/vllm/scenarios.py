@@ -29,7 +29,7 @@ from vllm.model_executor.models import registry
 from vllm.plugins import load_general_plugins
 
 from anywarp.integrations import probing
-from anywarp.integrations.vllm import decisions
+from anywarp.integrations.vllm import decisions, operators
 
 ENGINES: list[Any] = []  # none is shut down, which would end the process group of the next too
 
@@ -108,6 +108,19 @@ def reloaded(model: Path) -> dict[str, Any]:
     return found | {"second": compared(llm, model / "second")}
 
 
+def v2(model: Path) -> dict[str, Any]:
+    """Also notes the sizes of the graphs in which the plugin skips padding."""
+    sizes, padding = set(), operators._padding
+
+    def watched(tokens: int) -> Any:
+        if (mask := padding(tokens)) is not None and torch.cuda.is_current_stream_capturing():
+            sizes.add(tokens)
+        return mask
+
+    with mock.patch.object(operators, "_padding", watched):
+        return compiled(model) | {"skipping": sorted(sizes)}
+
+
 def lora(model: Path) -> dict[str, Any]:
     llm = start(model, enforce_eager=True, enable_lora=True, max_lora_rank=engine_models.RANK)
     request = LoRARequest("adapter", 1, str(model / "adapter"))
@@ -159,7 +172,9 @@ def measured(model: Path) -> dict[str, Any]:
     return {"memory": found, "kernels": kernels(llm, model)}
 
 
-SCENARIOS: dict[str, Any] = {f.__name__: f for f in (compiled, reloaded, lora, capture, measured)}
+SCENARIOS: dict[str, Any] = {
+    f.__name__: f for f in (compiled, reloaded, v2, lora, capture, measured)
+}
 SCENARIOS["eager"] = functools.partial(compiled, enforce_eager=True)
 SCENARIOS["invariant"] = compiled  # in a process that has VLLM_BATCH_INVARIANT
 

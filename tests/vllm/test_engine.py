@@ -28,7 +28,12 @@ def both(*models: str) -> list[str]:
     return [f"eager.{model}.{side}" for model in models for side in ("ours", "stock")]
 
 
-INVARIANT = "invariant.qwen3_moe.ours"
+INVARIANT, V2 = "invariant.qwen3_moe.ours", "v2.qwen3_next.ours"
+# For a process that starts with that run. V2's are the defaults of 0.36, and options in 0.26.
+SETTINGS = {
+    INVARIANT: {"VLLM_BATCH_INVARIANT": "1"},
+    V2: {"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_MOE_SKIP_PADDING": "1"},
+}
 # A process for each, since starting an engine is work for one processor. One that compiles is last.
 QUEUES = [
     ["reloaded.qwen3_next.stock"],
@@ -40,6 +45,7 @@ QUEUES = [
     ["eager.gemma4_text.stock", "compiled.gemma4_text.ours"],
     ["compiled.mxfp4.ours"],
     [INVARIANT],
+    [V2],
     ["eager.mxfp4.stock", *both("gptq8")],
     ["eager.fp8-block.stock", "compiled.fp8-block.ours"],
     both("fp8-channel", "fp8-tensor"),
@@ -57,7 +63,7 @@ PAIRS = {
         re.sub(r"eager(.*)stock", r"compiled\1ours", stock),
     )
     if stock.endswith("stock") and ours.endswith("ours") and ours in RUNS
-}
+} | {V2: "reloaded.qwen3_next.stock"}
 # Between them: groups, sigmoids, an fp32 gate, biases, clamps, a GELU and a router's own input.
 BLOCKS = [run for run in PAIRS if re.search("glm4|gpt_oss|gemma4|mxfp4", run)]
 PARTLY_LEFT = ["lora.qwen3_moe.ours", "capture.qwen3_moe.ours"]
@@ -83,13 +89,13 @@ class Engines:
             "ANYWARP_VLLM": "1",
             "OMP_NUM_THREADS": "1",
             "PYTHONUNBUFFERED": "1",
-            "VLLM_BATCH_INVARIANT": str(int(INVARIANT in runs)),
+            "VLLM_BATCH_INVARIANT": "0",
             "VLLM_TARGET_DEVICE": "cuda",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # for the profiler
             "VLLM_USE_FLASHINFER_SAMPLER": "0",
-            "VLLM_USE_V2_MODEL_RUNNER": "0",
             "VLLM_DISABLE_COMPILE_CACHE": "0",
             "VLLM_CACHE_ROOT": str(self.folder / f"{runs[0]}.cache"),
+            **SETTINGS.get(runs[0], {}),
         }
         command = [sys.executable, Path(__file__).with_name("scenarios.py"), self.folder, *runs]
         with open(self.folder / f"{runs[0]}.log", "a") as log:
@@ -215,7 +221,12 @@ def test_in_vllms_invariant_mode_a_batch_changes_no_bit(engines: Engines) -> Non
     assert "anywarp runs in its batch-invariant mode" in engines.log(INVARIANT)
 
 
-@pytest.mark.parametrize("run", [*WHOLE, *PAIRS.values()])
+def test_on_the_second_model_runner_graphs_skip_their_padding(engines):
+    """Only that runner marks it, and batches of 3 run in a graph of 4."""
+    assert 4 in engines.found(V2)["skipping"]
+
+
+@pytest.mark.parametrize("run", [*WHOLE, *dict.fromkeys(PAIRS.values())])
 def test_the_profile_shows_our_kernels_in_place_of_vllms(engines, run):
     names = set(engines.found(run)["kernels"])
     ours = {name for name in names if name.startswith("aw_")}
